@@ -1,0 +1,1 @@
+"""Files in, tensors and metadata out."""
