@@ -1,0 +1,142 @@
+"""Turns a GGUF file's tensors into modules."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias, get_args
+
+import gguf
+import torch
+from torch import Tensor, nn
+
+from ailia_kernels import FORMATS, Packed, ops
+from ailia_kernels.reference import FLOAT_TYPES
+from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
+
+from .layers import NarrowLinear, PackedEmbedding, PackedLinear, RMSNorm, frozen, plain_linear
+
+__all__ = ["WeightMode", "Weights", "is_readable", "pick_device"]
+
+WeightMode: TypeAlias = Literal["packed", "float32", "bfloat16"]
+Shape: TypeAlias = tuple[int, ...]
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    """The device asked for; with none, CUDA where it is present."""
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise InvalidInputError(f"unknown device {device!r}; use cpu, cuda or cuda:N") from None
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise UnsupportedError(f"no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return chosen
+
+
+def is_readable(type: gguf.GGMLQuantizationType) -> bool:
+    return type in FLOAT_TYPES or hasattr(gguf.quants, type.name)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A view of a file's tensors. Where a shape is given, the file's must equal it."""
+
+    file: GGUFFile
+    mode: WeightMode
+    device: torch.device
+    prefix: str = ""
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(WeightMode):
+            choices = ", ".join(get_args(WeightMode))
+            raise InvalidInputError(f"weights must be one of {choices}, not {self.mode!r}")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of activations."""
+        return torch.bfloat16 if self.mode == "bfloat16" else torch.float32
+
+    def at(self, prefix: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.file.tensors
+
+    def info(self, name: str, shape: Shape | None = None) -> TensorInfo:
+        name = self.prefix + name
+        if (info := self.file.tensors.get(name)) is None:
+            raise BrokenFileError(f"{self.file.path.name} lacks the tensor {name}")
+        if (shape is not None and info.shape != shape) or 0 in info.shape:
+            raise BrokenFileError(
+                f"{self.file.path.name}: {name} has the shape {info.shape}, "
+                f"but the metadata implies {shape or 'one that is not empty'}"
+            )
+        if not is_readable(info.type):
+            raise UnsupportedError(f"{name} has the type {info.type.name}, which cannot be read")
+        return info
+
+    def tensor(
+        self, name: str, dtype: torch.dtype | None = None, shape: Shape | None = None
+    ) -> Tensor:
+        info = self.info(name, shape)
+        dtype = dtype or self.dtype
+        if info.type in FLOAT_TYPES:
+            values = info.data.view(FLOAT_TYPES[info.type]).to(self.device, dtype, copy=True)
+        else:
+            values = ops.dequantize(_as_stored(info), dtype).to(self.device)
+        self.file.release(info.name)
+        return values.view(info.shape)
+
+    def parameter(self, name: str, shape: Shape | None = None) -> nn.Parameter:
+        return frozen(self.tensor(name, shape=shape))
+
+    def rms_norm(self, name: str, eps: float, width: int | None = None) -> RMSNorm:
+        return RMSNorm(self.tensor(f"{name}.weight", shape=(width,) if width else None), eps)
+
+    def linear(self, name: str, shape: Shape | None = None) -> nn.Module:
+        """A layer of the shape (outputs, inputs), with its bias if the file has one."""
+        matrix = self._matrix(f"{name}.weight", shape)
+        has_bias = f"{name}.bias" in self
+        bias = self.tensor(f"{name}.bias", shape=(matrix.shape[0],)) if has_bias else None
+        return self._linear(matrix, bias)
+
+    def embedding(self, name: str, shape: Shape) -> nn.Module:
+        matrix = self._matrix(f"{name}.weight", shape)
+        if isinstance(matrix, Packed):
+            return PackedEmbedding(matrix)
+        return nn.Embedding.from_pretrained(matrix)
+
+    def tied_linear(self, embedding: nn.Module) -> nn.Module:
+        """An output head that shares the table's memory."""
+        if isinstance(embedding, PackedEmbedding):
+            return self._linear(embedding.packed, None)
+        return self._linear(embedding.get_parameter("weight"), None)
+
+    def mapped_table(self, name: str, shape: Shape) -> PackedEmbedding:
+        """A table too large to expand in any mode. On the CPU it stays in the mapped file."""
+        stored = _as_stored(self.info(f"{name}.weight", shape))
+        return PackedEmbedding(replace(stored, data=stored.data.to(self.device)))
+
+    def _linear(self, matrix: Packed | Tensor, bias: Tensor | None) -> nn.Module:
+        if isinstance(matrix, Packed):
+            return PackedLinear(matrix, bias)
+        return (plain_linear if matrix.dtype == self.dtype else NarrowLinear)(matrix, bias)
+
+    def _matrix(self, name: str, shape: Shape | None) -> Packed | Tensor:
+        info = self.info(name, shape)
+        if len(info.shape) != 2:
+            raise BrokenFileError(f"{self.file.path.name}: {info.name} is not a matrix")
+        if self.mode != "packed":
+            return self.tensor(name)
+        if info.type in FORMATS:
+            tiled = ops.tile(_as_stored(info))
+            self.file.release(info.name)
+            return replace(tiled, data=tiled.data.to(self.device))
+        # The rarer quantized types lose far more than bfloat16 does.
+        return self.tensor(name, FLOAT_TYPES.get(info.type, torch.bfloat16))
+
+
+def _as_stored(info: TensorInfo) -> Packed:
+    rows = math.prod(info.shape[:-1])
+    return Packed(info.data.view(rows, -1), info.type, (rows, info.shape[-1]))

@@ -1,0 +1,91 @@
+"""The operations that models call. Each picks its kernel from the device and the weight type.
+
+`reference.py` documents them, and runs whatever a device has no kernel for.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .operands import Packed, Weight
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_BACKENDS = {"cpu": "ailia_kernels.cpu"}
+
+
+@cache
+def _implementation(name: str, device_type: str) -> Callable[..., Any]:
+    backend = import_module(_BACKENDS[device_type]) if device_type in _BACKENDS else reference
+    return getattr(backend, name, getattr(reference, name))
+
+
+def _dispatch(definition: Callable[P, R]) -> Callable[P, R]:
+    @wraps(definition)
+    def operation(*args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0][0] if isinstance(args[0], list | tuple) else args[0]
+        device = first.data.device if isinstance(first, Packed) else first.device
+        return _implementation(definition.__name__, device.type)(*args, **kwargs)
+
+    return operation
+
+
+tile = _dispatch(reference.tile)
+lookup = _dispatch(reference.lookup)
+rms_norm = _dispatch(reference.rms_norm)
+project = _dispatch(reference.project)
+gated_project = _dispatch(reference.gated_project)
+gate_values = _dispatch(reference.gate_values)
+capped_project = _dispatch(reference.capped_project)
+add_norm = _dispatch(reference.add_norm)
+rotate_and_store = _dispatch(reference.rotate_and_store)
+cached_attention = _dispatch(reference.cached_attention)
+
+
+def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+    matrix = torch.empty(weight.shape, dtype=dtype, device=weight.data.device)
+    start = 0
+    for rows in reference.row_slices(weight):
+        matrix[start : start + len(rows)] = lookup(weight, rows)
+        start += len(rows)
+    return matrix
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Keeps only the weight as it is stored; the backward pass dequantizes it slice by slice."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight) -> Tensor:
+        ctx.weight = weight
+        return project(x, [weight])[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        weight = ctx.weight
+        if isinstance(weight, Tensor):
+            return gradient @ weight.to(gradient.dtype), None
+        total = gradient.new_zeros(len(gradient), weight.shape[1])
+        for rows in reference.row_slices(weight):
+            total = total + gradient[:, rows] @ lookup(weight, rows).to(gradient.dtype)
+        return total, None
+
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    """One product of x [..., width] with a frozen weight, differentiable in x."""
+    rows = x.reshape(-1, x.shape[-1])
+    if x.requires_grad and torch.is_grad_enabled():
+        product = _FrozenLinear.apply(rows, weight).clone()  # so that callers may work in place
+    else:
+        product = project(rows, [weight])[0]
+    return product.reshape(*x.shape[:-1], weight.shape[0])
+
+
+def fast_bfloat16(device: torch.device) -> bool:
+    """Whether PyTorch's bfloat16 products beat its float32 ones there."""
+    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())

@@ -1,0 +1,231 @@
+"""Every operation in plain PyTorch: the truth for the CPU and CUDA kernels, and their fallback."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+import gguf
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .formats import FORMATS
+from .operands import (
+    TILE_ROWS,
+    Activation,
+    LayerCache,
+    Norm,
+    Packed,
+    Places,
+    Rotation,
+    Scoring,
+    Weight,
+)
+
+FLOAT_TYPES = {
+    gguf.GGMLQuantizationType.F32: torch.float32,
+    gguf.GGMLQuantizationType.F16: torch.float16,
+    gguf.GGMLQuantizationType.BF16: torch.bfloat16,
+}
+_SLICE_ELEMENTS = 1 << 24  # of a packed matrix that exist as floats at one time
+_QUERY_BLOCK = 128  # keeps attention's memory linear in the prompt
+
+
+def tile(weight: Packed) -> Packed:
+    """Rearrange a matrix from the file's layout into tiles, losslessly."""
+    rows = F.pad(weight.data, (0, 0, 0, -weight.shape[0] % TILE_ROWS))
+    blocks = rows.view(len(rows) // TILE_ROWS, TILE_ROWS, -1, weight.format.block_bytes)
+    fields = [
+        blocks[..., offset : offset + size].transpose(1, 2).flatten(2)
+        for offset, size in weight.format.fields()
+    ]
+    return Packed(torch.cat(fields, 2).flatten(1), weight.type, weight.shape, TILE_ROWS)
+
+
+def file_rows(weight: Packed, ids: Tensor) -> Tensor:
+    """The bytes of some rows as a GGUF file holds them: uint8 [ids, row bytes]."""
+    n = weight.tile_rows
+    if n == 1:
+        return weight.data[ids]
+    blocks = weight.data.unflatten(1, (-1, weight.format.block_bytes * n))
+    tiles, lanes = ids // n, ids % n
+    fields = [
+        blocks[..., offset * n : (offset + size) * n].unflatten(2, (n, size))[tiles, :, lanes]
+        for offset, size in weight.format.fields()
+    ]
+    return torch.cat(fields, 2).flatten(1)
+
+
+class _Blocks:
+    def __init__(self, blocks: Tensor) -> None:
+        self._bytes = blocks
+
+    def word(self, offset: int) -> Tensor:
+        return self._field(offset, 4).view(torch.int32)
+
+    def half(self, offset: int) -> Tensor:
+        return self._field(offset, 2).view(torch.float16).float()
+
+    def _field(self, offset: int, size: int) -> Tensor:
+        return self._bytes[:, offset : offset + size].clone(memory_format=torch.contiguous_format)
+
+
+def lookup(table: Packed, ids: Tensor) -> Tensor:
+    """Dequantized rows: float32 [ids, columns]."""
+    rows = file_rows(table, ids)
+    if table.type in FLOAT_TYPES:
+        return rows.view(FLOAT_TYPES[table.type]).float()
+    if table.type not in FORMATS:
+        return torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), table.type)).to(ids.device)
+    blocks, values = _Blocks(rows.view(-1, table.format.block_bytes)), []
+    for index in range(table.format.groups):
+        codes, scale, minimum = table.format.read_group(blocks, index)
+        group = scale * (torch.cat(codes, 1).view(torch.uint8).float() - table.format.zero)
+        values.append(group if minimum is None else group - minimum)
+    return torch.cat(values, 1).view(len(ids), table.shape[1])
+
+
+def row_slices(weight: Packed) -> Iterator[Tensor]:
+    """Row numbers, in runs that are small enough to dequantize at once."""
+    rows, columns = weight.shape
+    yield from torch.arange(rows, device=weight.data.device).split(_SLICE_ELEMENTS // columns + 1)
+
+
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    weight = None if norm.weight is None else norm.weight.float()
+    return F.rms_norm(x.float(), x.shape[-1:], weight, norm.eps).to(x.dtype)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return F.gelu(x, approximate="tanh") if activation == "gelu" else F.silu(x)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap if cap else x
+
+
+def _linear(x: Tensor, weight: Weight) -> Tensor:
+    if isinstance(weight, Tensor):
+        return F.linear(x, weight.to(x.dtype))
+    return torch.cat([_linear(x, lookup(weight, rows)) for rows in row_slices(weight)], -1)
+
+
+def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None) -> list[Tensor]:
+    """Several products of one normalized input [tokens, width]. Their types may differ."""
+    x = rms_norm(x, norm)
+    return [_linear(x, weight) for weight in weights]
+
+
+def gated_project(
+    x: Tensor, gate: Weight, up: Weight, activation: Activation, norm: Norm | None = None
+) -> Tensor:
+    """The first half of a gated MLP."""
+    gates, values = project(x, [gate, up], norm)
+    return activate(gates, activation) * values
+
+
+def gate_values(x: Tensor, gate: Weight, values: Tensor, activation: Activation) -> Tensor:
+    """Gate values that are already there, such as Gemma 4's per-layer inputs."""
+    return activate(_linear(x, gate), activation) * values
+
+
+def capped_project(x: Tensor, weight: Weight, cap: float) -> Tensor:
+    """The output head: float32 logits."""
+    return soft_cap(_linear(x, weight).float(), cap)
+
+
+def add_norm(
+    residual: Tensor, x: Tensor, norm: Norm | None = None, scale: Tensor | None = None
+) -> Tensor:
+    total = residual + rms_norm(x, norm)
+    return total if scale is None else total * scale
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Rotary embedding of x [..., tokens, heads, head size]."""
+    cos, sin = rotation.cos.unsqueeze(-2), rotation.sin.unsqueeze(-2)
+    turned, rest = x.tensor_split([2 * cos.shape[-1]], -1)
+    pair = -1 if rotation.interleaved else -2
+    a, b = turned.unflatten(-1, (-1, 2) if rotation.interleaved else (2, -1)).unbind(pair)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], pair).flatten(-2).to(x.dtype)
+    return torch.cat([turned, rest], -1) if rest.numel() else turned
+
+
+def store(keys: Tensor, values: Tensor, cache: LayerCache, places: Places) -> None:
+    cache.keys[places.slots, :, places.positions] = keys.to(cache.keys.dtype)
+    cache.values[places.slots, :, places.positions] = values.to(cache.values.dtype)
+
+
+def rotate_and_store(
+    heads: Sequence[Tensor],
+    norms: Sequence[Norm | None],
+    rotation: Rotation,
+    cache: LayerCache,
+    places: Places,
+) -> Tensor:
+    """Normalize queries, keys and values [tokens, heads, head size], and return the queries.
+
+    Queries and keys are rotated; keys and values go to the cache. A layer that reads another
+    layer's cache passes its queries alone.
+    """
+    queries, *cached = (rms_norm(x, norm) for x, norm in zip(heads, norms, strict=True))
+    if cached:
+        store(rotate(cached[0], rotation), cached[1], cache, places)
+    return rotate(queries, rotation)
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scoring: Scoring,
+    observe: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Grouped attention over [batch, heads, tokens, head size].
+
+    `visible` is [batch, 1, queries, keys]. `observe` sees the weights, and may replace them.
+    """
+    if observe is None and not scoring.cap:
+        if queries.shape[2] > 1:
+            return F.scaled_dot_product_attention(
+                queries, keys, values, visible, scale=scoring.scale, enable_gqa=True
+            )
+        # A group's heads as rows of one product read the keys once.
+        folded = queries.reshape(*keys.shape[:2], -1, queries.shape[-1])
+        mixed = F.scaled_dot_product_attention(folded, keys, values, visible, scale=scoring.scale)
+        return mixed.reshape(queries.shape)
+    grouped = queries.unflatten(1, (keys.shape[1], -1))
+    scores = (grouped @ keys.unsqueeze(2).mT).flatten(1, 2).float() * scoring.scale
+    scores = soft_cap(scores, scoring.cap).masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(-1).to(values.dtype)
+    weights = weights if observe is None else observe(weights)
+    return (weights.unflatten(1, grouped.shape[1:3]) @ values.unsqueeze(2)).flatten(1, 2)
+
+
+def cached_attention(
+    queries: Tensor,
+    cache: LayerCache,
+    places: Places,
+    scoring: Scoring,
+    observe: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Attention of queries [tokens, heads, head size] over their slots of the cache."""
+    slots, positions, lengths = (column.tolist() for column in places)
+    block = len(slots) if observe else _QUERY_BLOCK
+    mixed = torch.empty_like(queries)
+    for (slot, _), run in groupby(range(len(slots)), lambda i: (slots[i], i // block)):
+        tokens = list(run)
+        rows = slice(tokens[0], tokens[-1] + 1)
+        start = max(0, min(positions[rows]) - scoring.window + 1) if scoring.window else 0
+        seen = slice(0 if observe else start, max(lengths[rows]))
+        index = torch.arange(seen.start, seen.stop, device=queries.device)
+        visible = index < places.lengths[rows, None]
+        if scoring.window:
+            visible &= index > places.positions[rows, None] - scoring.window
+        keys, values = (part[slot, None, :, seen].to(queries.dtype) for part in cache)
+        heads = queries[None, rows].transpose(1, 2)
+        result = attend(heads, keys, values, visible[None, None], scoring, observe)
+        mixed[rows] = result[0].transpose(0, 1)
+    return mixed
