@@ -1,0 +1,85 @@
+"""The tokens of a GGUF file and their roles, read from its metadata and checked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from ailia_loaders.errors import BrokenFileError
+
+__all__ = ["Vocabulary", "read_list", "read_value"]
+
+_GEMMA4_STOPS = ("<eos>", "<turn|>", "<|tool_response>")
+# Files name one end token at most, so like llama.cpp we know the others by their spelling.
+_STOPS = (
+    *_GEMMA4_STOPS,
+    *("</s>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "<｜end▁of▁sentence｜>"),
+    *("<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<end_of_turn>", "<end_of_utterance>", "[e~["),
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+    *("<|fim_repo|>", "<fim-repo>", "<|repo_name|>", "<reponame>", "<REPO>"),
+)
+_STOP_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+
+
+def read_value(metadata: Mapping[str, Any], key: str, kind: type, default: Any) -> Any:
+    value = metadata.get(key, default)
+    if value is not default and not isinstance(value, kind):
+        raise BrokenFileError(f"{key} holds a {type(value).__name__}, not a {kind.__name__}")
+    return value
+
+
+def read_list(metadata: Mapping[str, Any], key: str, kinds: set[type], length: int = 0) -> list:
+    """A list of values of the given kinds, with at least `length` of them."""
+    values = read_value(metadata, key, list, None)
+    if values is None:
+        raise BrokenFileError(f"the metadata key {key!r} is missing")
+    if len(values) < length:
+        raise BrokenFileError(f"{key} has {len(values)} values, where {length} are needed")
+    if not set(map(type, values)) <= kinds:
+        raise BrokenFileError(f"{key} holds values of the wrong type")
+    return values
+
+
+class Vocabulary:
+    """Added tokens are cut out of a text before merging. There are three kinds:
+
+    `control` tokens are matched on request and hidden in output; `user_defined` ones are markers
+    that print; `blanks` are user-defined runs of white space, which are ordinary text.
+    """
+
+    def __init__(self, metadata: Mapping[str, Any], model: str) -> None:
+        self.tokens: list[str] = read_list(metadata, "tokenizer.ggml.tokens", {str}, length=1)
+        size = len(self.tokens)
+        self.ids = dict(zip(self.tokens, range(size), strict=True))
+        self.types = np.full(size, TokenType.NORMAL, dtype=np.uint8)
+        if "tokenizer.ggml.token_type" in metadata:
+            types = read_list(metadata, "tokenizer.ggml.token_type", {int, TokenType}, size)
+            self.types[:] = np.array(types[:size]).clip(0, 255)
+
+        def role(name: str, sentencepiece_default: int = -1) -> int | None:
+            default = sentencepiece_default if model == "llama" else -1
+            token_id = read_value(metadata, f"tokenizer.ggml.{name}_token_id", int, default)
+            return token_id if 0 <= token_id < size else None  # converters write -1 for "none"
+
+        self.unknown_id, self.bos_id, self.eos_id = (
+            role("unknown", 0),
+            role("bos", 1),
+            role("eos", 2),
+        )
+        # Gemma 4 has "</s>" as ordinary text.
+        spellings = _GEMMA4_STOPS if model == "gemma4" else _STOPS
+        spelled = [self.ids[text] for text in spellings if text in self.ids]
+        self.types[spelled] = TokenType.CONTROL
+        named = (self.eos_id, *map(role, _STOP_ROLES))
+        self.stop_ids = frozenset(spelled).union(i for i in named if i is not None)
+
+        self.control = self.ids_of_type(TokenType.CONTROL) | self.ids_of_type(TokenType.UNKNOWN)
+        user_defined = self.ids_of_type(TokenType.USER_DEFINED)
+        self.blanks = frozenset(i for i in user_defined if not self.tokens[i].strip("▁ \t\r\n"))
+        self.user_defined = user_defined - self.blanks
+
+    def ids_of_type(self, token_type: TokenType) -> frozenset[int]:
+        return frozenset(np.flatnonzero(self.types == token_type).tolist())
