@@ -1,0 +1,102 @@
+"""Safetensors checkpoints to GGUF, with the keys and tensor names that llama.cpp expects."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+
+from ailia_loaders.convert import gemma4, gemma4_projector, idefics3, llama
+from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
+from ailia_loaders.convert.file_types import FILE_TYPES, FileType, choose_types, find_file_type
+from ailia_loaders.convert.writer import TensorSource, write_gguf
+from ailia_loaders.errors import UnsupportedError
+
+__all__ = [
+    "FILE_TYPES",
+    "TensorSource",
+    "choose_types",
+    "convert",
+    "convert_projector",
+    "find_file_type",
+    "has_projector",
+    "write_gguf",
+]
+
+StrPath = str | os.PathLike[str]
+Converter = Callable[[Checkpoint], Conversion]
+
+# Both tables are keyed by the `model_type` of config.json.
+MODELS: dict[str, Converter] = {
+    "gemma4": gemma4.describe,
+    "gemma4_text": gemma4.describe,
+    "idefics3": llama.describe,
+    "llama": llama.describe,
+    "mistral": llama.describe,
+    "smolvlm": llama.describe,
+}
+PROJECTORS: dict[str, Converter] = {
+    "gemma4": gemma4_projector.describe,
+    "idefics3": idefics3.describe,
+    "smolvlm": idefics3.describe,
+}
+
+
+def convert(source_folder: StrPath, output: StrPath, type: str = "Q4_K_M") -> None:
+    """Writes the language model of a transformers checkpoint as one GGUF file."""
+    file_type = find_file_type(type)
+    checkpoint = Checkpoint(Path(source_folder))
+    metadata, tensors = _converter(MODELS, checkpoint, "model")(checkpoint)
+    metadata |= {"general.type": "model", **_sampling_defaults(checkpoint)}
+    _write(checkpoint, Path(output), (metadata, tensors), file_type)
+
+
+def convert_projector(source_folder: StrPath, output: StrPath, type: str = "F16") -> None:
+    """Writes the image and audio encoders of a transformers checkpoint as one GGUF file."""
+    file_type = find_file_type(type)
+    checkpoint = Checkpoint(Path(source_folder))
+    if not has_projector(source_folder):
+        raise UnsupportedError(f"{source_folder} has no image or audio encoder, so no projector")
+    metadata, tensors = _converter(PROJECTORS, checkpoint, "projector")(checkpoint)
+    metadata |= {"general.architecture": "clip", "general.type": "mmproj"}
+    _write(checkpoint, Path(output), (metadata, tensors), file_type)
+
+
+def has_projector(source_folder: StrPath) -> bool:
+    """Whether the checkpoint has an image or audio encoder. Reads config.json alone."""
+    config = read_json(Path(source_folder) / "config.json")
+    return any(config.get(key) is not None for key in ("vision_config", "audio_config"))
+
+
+def _converter(table: dict[str, Converter], checkpoint: Checkpoint, what: str) -> Converter:
+    if checkpoint.model_type not in table:
+        raise UnsupportedError(
+            f"cannot convert the {what} of architecture {checkpoint.model_type!r}; "
+            f"the supported ones are {', '.join(table)}"
+        )
+    return table[checkpoint.model_type]
+
+
+def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, object]:
+    settings = checkpoint.optional_json("generation_config.json")
+    defaults: dict[str, object] = {}
+    for name, key in (("top_p", "top_p"), ("min_p", "min_p"), ("temperature", "temp")):
+        if isinstance(settings.get(name), int | float):
+            defaults[f"general.sampling.{key}"] = float(settings[name])
+    if isinstance(settings.get("top_k"), int):
+        top_k = gguf.GGUFValue(settings["top_k"], gguf.GGUFValueType.INT32)
+        defaults["general.sampling.top_k"] = top_k
+    return defaults
+
+
+def _write(
+    checkpoint: Checkpoint, output: Path, conversion: Conversion, file_type: FileType
+) -> None:
+    metadata, tensors = conversion
+    general = {
+        "general.name": checkpoint.name,
+        "general.file_type": int(file_type.code),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
+    types = choose_types({name: tensor.shape for name, tensor in tensors.items()}, file_type)
+    write_gguf(output, general | metadata, tensors, types, inputs=checkpoint.files())

@@ -1,0 +1,227 @@
+"""A transformers checkpoint folder: its configuration, and its tensors a piece at a time."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ailia_loaders.convert.writer import TensorSource
+from ailia_loaders.errors import BrokenFileError, FileAccessError, UnsupportedError
+
+__all__ = ["Checkpoint", "Conversion", "read_json", "read_text", "rename", "require_setting"]
+
+# What an architecture's `describe` gives: GGUF metadata, and tensors under their GGUF names.
+Conversion = tuple[dict[str, Any], dict[str, TensorSource]]
+
+_PIECE = 1 << 23  # weights read at a time
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_DECODER_PREFIXES = ("model.", "model.language_model.", "model.text_model.", "")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._settings = read_json(folder / "config.json")
+        self.model_type = self._settings.get("model_type")
+        if not isinstance(self.model_type, str):
+            raise BrokenFileError(f"{folder / 'config.json'} names no model_type")
+        if self._settings.get("quantization_config"):
+            raise UnsupportedError(
+                f"{folder} is already quantized (config.json has a quantization_config); "
+                "convert the model's 16- or 32-bit checkpoint"
+            )
+
+    @property
+    def name(self) -> str:
+        folder = self.folder.resolve()
+        if folder.parent.name == "snapshots":  # the hub's cache: models--owner--name/snapshots/hash
+            return folder.parents[1].name.split("--")[-1]
+        return folder.name.encode(errors="replace").decode()
+
+    def files(self) -> list[Path]:
+        """Everything that an output must not replace. Earlier conversions may lie here too."""
+        beside = [path for path in self.folder.iterdir() if path.suffix != ".gguf"]
+        return [path for path in {*beside, *self._locations.values()} if path.is_file()]
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    @cached_property
+    def config(self) -> Any:
+        """config.json with transformers' defaults filled in and its old spellings resolved."""
+        # Building a model takes time for each layer, so an absurd count must not get that far.
+        for part in (self._settings, *self._settings.values()):
+            layers = part.get("num_hidden_layers") if isinstance(part, dict) else None
+            if isinstance(layers, int) and layers > len(self._locations):
+                raise BrokenFileError(
+                    f"config.json in {self.folder} asks for {layers} layers, "
+                    f"but the checkpoint has only {len(self._locations)} tensors"
+                )
+        from transformers import CONFIG_MAPPING
+
+        with self._blaming_config():
+            return CONFIG_MAPPING[self.model_type].from_dict(self._settings)
+
+    def decoder_tensors(self) -> dict[str, TensorSource]:
+        """The language model's tensors, named as in a text-only checkpoint."""
+        config = self.config.get_text_config()
+        prefix = next(
+            (p for p in _DECODER_PREFIXES if f"{p}embed_tokens.weight" in self._locations), "model."
+        )
+        shapes = self._expected_shapes(config)
+        tensors = {f"model.{name}": self._tensor(prefix + name, shapes[name]) for name in shapes}
+        if "lm_head.weight" in self._locations or not self.config.tie_word_embeddings:
+            head = self._tensor("lm_head.weight", shapes["embed_tokens.weight"])
+            tensors["lm_head.weight"] = head
+        return tensors
+
+    def encoder_tensors(self, *modules: str) -> dict[str, TensorSource]:
+        """The tensors of the named children of a multimodal model."""
+        return {
+            f"model.{name}": self._tensor(f"model.{name}", shape)
+            for name, shape in self._expected_shapes(self.config).items()
+            if name.split(".")[0] in modules
+        }
+
+    def _expected_shapes(self, config: Any) -> dict[str, tuple[int, ...]]:
+        """What transformers would load, from a model built without any storage."""
+        from transformers import AutoModel
+
+        with self._blaming_config(), torch.device("meta"):
+            model = AutoModel.from_config(config, trust_remote_code=False)
+        return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+    @contextmanager
+    def _blaming_config(self) -> Iterator[None]:
+        try:
+            yield
+        except ImportError:
+            raise
+        except Exception as error:  # transformers reports bad settings in many unrelated classes
+            cause = " ".join(str(error).split())
+            raise BrokenFileError(f"config.json in {self.folder} is invalid: {cause}") from error
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> TensorSource:
+        if name not in self._locations:
+            raise BrokenFileError(f"the checkpoint in {self.folder} lacks the tensor {name}")
+        path = self._locations[name]
+        with _open_weights(path) as file:
+            stored = file.get_slice(name)
+            stored_shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
+        if dtype not in _FLOAT_TYPES:
+            raise UnsupportedError(f"tensor {name} in {path} is {dtype}, not a 16- or 32-bit float")
+        if stored_shape != shape:
+            raise BrokenFileError(
+                f"tensor {name} in {path} has shape {stored_shape}, but config.json implies {shape}"
+            )
+        if 0 in shape:
+            raise BrokenFileError(f"tensor {name} in {path} is empty")
+
+        def pieces() -> Iterator[torch.Tensor]:
+            rows = max(1, _PIECE // math.prod(shape[1:]))
+            for start in range(0, shape[0] if shape else 1, rows):
+                # Mapping the file anew lets go of the pages that earlier pieces touched.
+                with _open_weights(path) as file:
+                    if shape:
+                        piece = file.get_slice(name)[start : min(start + rows, shape[0])]
+                    else:
+                        piece = file.get_tensor(name).reshape(1)
+                yield piece
+
+        return TensorSource(shape or (1,), pieces)  # GGUF has no scalars
+
+    @cached_property
+    def _locations(self) -> dict[str, Path]:
+        locations = {}
+        for path in self._weight_files():
+            with _open_weights(path) as file:
+                locations |= dict.fromkeys(file.keys(), path)
+        return locations
+
+    def _weight_files(self) -> list[Path]:
+        single = self.folder / "model.safetensors"
+        index = self.folder / "model.safetensors.index.json"
+        if single.exists():
+            return [single]
+        if not index.exists():
+            raise FileAccessError(
+                f"{self.folder} has neither {single.name} nor {index.name}; "
+                "only safetensors checkpoints can be converted"
+            )
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(
+            isinstance(name, str) and Path(name).name == name for name in shards.values()
+        ):
+            raise BrokenFileError(f"{index} has no weight_map of file names in its own folder")
+        return [self.folder / name for name in sorted(set(shards.values()))]
+
+
+def rename(
+    tensors: dict[str, TensorSource], architecture: gguf.MODEL_ARCH, layers: int
+) -> dict[str, TensorSource]:
+    """The same tensors under their GGUF names. A bare parameter becomes a `.weight`."""
+    names = gguf.get_tensor_name_map(architecture, layers)
+    suffixes = (".weight", ".bias", ".input_min", ".input_max", ".output_min", ".output_max")
+    renamed = {}
+    for name, tensor in tensors.items():
+        new_name = names.get_name(name if name.endswith(suffixes) else f"{name}.weight", suffixes)
+        if new_name is None:
+            raise UnsupportedError(f"GGUF has no place for the tensor {name}")
+        renamed[new_name] = tensor
+    return renamed
+
+
+def require_setting(config: Any, name: str, *supported: object) -> None:
+    """Refuses a setting that a GGUF has no key for, and that its readers would get wrong."""
+    if (value := getattr(config, name)) not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise UnsupportedError(
+            f"cannot convert {config.model_type} with {name} = {value!r}; only {choices} works"
+        )
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise FileAccessError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise BrokenFileError(f"{path} is not UTF-8 text") from error
+    _refuse_lfs_pointer(path, text[:64].encode())
+    return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise BrokenFileError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise BrokenFileError(f"{path} does not hold a JSON object")
+    return content
+
+
+@contextmanager
+def _open_weights(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file:
+            _refuse_lfs_pointer(path, file.read(64))
+        with safe_open(path, framework="pt") as weights:
+            yield weights
+    except OSError as error:
+        raise FileAccessError(f"cannot read {path}: {error.strerror or error}") from error
+    except SafetensorError as error:
+        raise BrokenFileError(f"{path} is cut off or is no safetensors file: {error}") from error
+
+
+def _refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise BrokenFileError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")

@@ -1,0 +1,99 @@
+"""Which tensor gets which type in a file such as Q4_K_M: the choices of llama-quantize."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gguf import GGML_QUANT_SIZES, LlamaFileType
+from gguf import GGMLQuantizationType as Type
+
+from ailia_loaders.errors import InvalidInputError
+
+__all__ = ["FILE_TYPES", "FileType", "choose_types", "find_file_type"]
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class FileType(NamedTuple):
+    code: LlamaFileType
+    base: Type  # of most matrices
+
+
+FILE_TYPES = {
+    "F32": FileType(LlamaFileType.ALL_F32, Type.F32),
+    "F16": FileType(LlamaFileType.MOSTLY_F16, Type.F16),
+    "BF16": FileType(LlamaFileType.MOSTLY_BF16, Type.BF16),
+    "Q8_0": FileType(LlamaFileType.MOSTLY_Q8_0, Type.Q8_0),
+    "Q6_K": FileType(LlamaFileType.MOSTLY_Q6_K, Type.Q6_K),
+    "Q5_K_M": FileType(LlamaFileType.MOSTLY_Q5_K_M, Type.Q5_K),
+    "Q5_K_S": FileType(LlamaFileType.MOSTLY_Q5_K_S, Type.Q5_K),
+    "Q5_1": FileType(LlamaFileType.MOSTLY_Q5_1, Type.Q5_1),
+    "Q5_0": FileType(LlamaFileType.MOSTLY_Q5_0, Type.Q5_0),
+    "Q4_K_M": FileType(LlamaFileType.MOSTLY_Q4_K_M, Type.Q4_K),
+    "Q4_K_S": FileType(LlamaFileType.MOSTLY_Q4_K_S, Type.Q4_K),
+    "Q4_1": FileType(LlamaFileType.MOSTLY_Q4_1, Type.Q4_1),
+    "Q4_0": FileType(LlamaFileType.MOSTLY_Q4_0, Type.Q4_0),
+}
+_ALIASES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+
+_FLOATS = (Type.F32, Type.F16, Type.BF16)
+# Convolutions, position tables and the audio encoder's first projection.
+_ALWAYS_F32 = re.compile(r"v\.(patch|position)_embd\.|a\.(conv1d|input_projection)\.|.*\.conv_dw\.")
+_EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
+# For rows that are no multiple of 256: a type with blocks of 32 and at least as many bits.
+_NARROW = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
+
+
+def find_file_type(name: str) -> FileType:
+    key = _ALIASES.get(name.upper(), name.upper())
+    if key not in FILE_TYPES:
+        raise InvalidInputError(f"unknown type {name!r}; choose one of {', '.join(FILE_TYPES)}")
+    return FILE_TYPES[key]
+
+
+def choose_types(shapes: Shapes, file_type: FileType) -> dict[str, Type]:
+    """The type of each tensor, from the GGUF names and PyTorch-order shapes of a whole file."""
+    exceptions = {} if file_type.base in _FLOATS else _exceptions(shapes, file_type)
+    types = {}
+    for name, shape in shapes.items():
+        if len(shape) < 2 or not name.endswith(".weight") or _ALWAYS_F32.match(name):
+            types[name] = Type.F32
+        else:
+            types[name] = _fit(exceptions.get(name, file_type.base), shape[-1])
+    return types
+
+
+def _exceptions(shapes: Shapes, file_type: FileType) -> dict[str, Type]:
+    """The matrices that suffer most from rounding, with the wider types they get."""
+    heads = ("output.weight",) if "output.weight" in shapes else _EMBEDDINGS
+    types = dict.fromkeys(heads, Type.Q8_0 if file_type.base == Type.Q8_0 else Type.Q6_K)
+    types["per_layer_model_proj.weight"] = Type.BF16
+
+    values, downs = _in_layer_order(shapes, "attn_v"), _in_layer_order(shapes, "ffn_down")
+    # Llama 70B: its grouped value matrices are so small that another bit costs nearly nothing.
+    grouped = shapes.get("blk.0.attn_v.weight") != shapes.get("blk.0.attn_q.weight")
+    if file_type.base == Type.Q4_K and len(downs) == 80 and grouped:
+        types |= dict.fromkeys(values, Type.Q5_K)
+    if file_type.code == LlamaFileType.MOSTLY_Q4_K_S:
+        types |= dict.fromkeys(values[:4] + downs[: len(downs) // 8], Type.Q5_K)
+    elif file_type.code in (LlamaFileType.MOSTLY_Q4_K_M, LlamaFileType.MOSTLY_Q5_K_M):
+        types |= dict.fromkeys(_favoured(values) + _favoured(downs), Type.Q6_K)
+    return types
+
+
+def _in_layer_order(shapes: Shapes, role: str) -> list[str]:
+    names = [name for name in shapes if re.fullmatch(rf"blk\.\d+\.{role}\.weight", name)]
+    return sorted(names, key=lambda name: int(name.split(".")[1]))
+
+
+def _favoured(names: list[str]) -> list[str]:
+    """The first eighth, the last eighth, and every third one between them."""
+    start, end = len(names) // 8, 7 * len(names) // 8
+    return names[:start] + names[start + 2 : end : 3] + names[end:]
+
+
+def _fit(type: Type, columns: int) -> Type:
+    for candidate in (type, _NARROW.get(type, type)):
+        if columns % GGML_QUANT_SIZES[candidate][0] == 0:
+            return candidate
+    return Type.F16

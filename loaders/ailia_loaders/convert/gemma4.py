@@ -1,0 +1,81 @@
+"""`gemma4`: the language model, from a text-only or a multimodal checkpoint."""
+
+from typing import Any
+
+import gguf
+import torch
+
+from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, rename, require_setting
+from ailia_loaders.convert.vocabulary import read_gemma4_vocabulary
+from ailia_loaders.convert.writer import TensorSource
+from ailia_loaders.errors import UnsupportedError
+
+__all__ = ["describe"]
+
+_NEVER_TURNS = 1e30  # a divisor that brings a rotary frequency to nothing
+
+
+def describe(checkpoint: Checkpoint) -> Conversion:
+    config = checkpoint.config.get_text_config()
+    require_setting(config, "enable_moe_block", False)
+    require_setting(config, "attention_bias", False)
+    require_setting(config, "hidden_activation", "gelu_pytorch_tanh")
+    require_setting(config, "use_bidirectional_attention", None, "vision")
+    if config.hidden_size_per_layer_input:
+        require_setting(config, "vocab_size_per_layer_input", config.vocab_size)
+
+    # transformers builds no K and V for layers that share a cache, so the dead ones are left out.
+    tensors = rename(checkpoint.decoder_tensors(), gguf.MODEL_ARCH.GEMMA4, config.num_hidden_layers)
+    layers = range(config.num_hidden_layers)
+    sliding = [kind == "sliding_attention" for kind in config.layer_types]
+    global_size = config.per_layer_config[sliding.index(False)].head_dim
+    sliding_size = config.per_layer_config[sliding.index(any(sliding))].head_dim
+    global_rope = _rope(config, "full_attention", "proportional")
+    sliding_rope = _rope(config, "sliding_attention", "default")
+
+    divisors = torch.full((global_size // 2,), _NEVER_TURNS)
+    divisors[: int(global_rope.get("partial_rotary_factor", 1.0) * global_size // 2)] = 1.0
+    tensors["rope_freqs.weight"] = TensorSource.of(divisors)
+
+    mlp_widths = [tensors[f"blk.{layer}.ffn_up.weight"].shape[0] for layer in layers]
+    kv_heads = [config.per_layer_config[layer].num_key_value_heads for layer in layers]
+    settings = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        "feed_forward_length": _one_or_each(mlp_widths),
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": _one_or_each(kv_heads),
+        "attention.key_length": global_size,
+        "attention.value_length": global_size,
+        "attention.key_length_swa": sliding_size,
+        "attention.value_length_swa": sliding_size,
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": sliding,
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "rope.freq_base": float(global_rope["rope_theta"]),
+        "rope.freq_base_swa": float(sliding_rope["rope_theta"]),
+        "rope.dimension_count": global_size,
+        "rope.dimension_count_swa": sliding_size,
+        # Zero is no cap. Left out, the key would default to 30 in llama.cpp.
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+    }
+    metadata = {"general.architecture": "gemma4"}
+    metadata |= {f"gemma4.{key}": value for key, value in settings.items()}
+    return metadata | read_gemma4_vocabulary(checkpoint), tensors
+
+
+def _rope(config: Any, layer_type: str, rope_type: str) -> dict[str, Any]:
+    rope = config.rope_parameters.get(layer_type) or {}
+    if rope.get("rope_type") != rope_type or rope.get("factor", 1) != 1:
+        raise UnsupportedError(
+            f"cannot convert the rotary settings {rope} of Gemma 4's {layer_type} layers; "
+            f"only unscaled {rope_type!r} works"
+        )
+    return rope
+
+
+def _one_or_each(per_layer: list[int]) -> int | list[int]:
+    return per_layer[0] if len(set(per_layer)) == 1 else per_layer
