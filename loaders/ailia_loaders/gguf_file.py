@@ -94,8 +94,12 @@ class _Part:
         kind = GGMLQuantizationType(entry.type_id)
         block_size, block_bytes = GGML_QUANT_SIZES[kind]
         row_length = entry.shape[-1] if entry.shape else 1
-        if row_length % block_size or max(entry.shape, default=0) >= 1 << 63:
-            raise BrokenFileError(f"{tensor} has the shape {entry.shape}, which {kind.name} cannot")
+        if max(entry.shape, default=0) >= 1 << 63:
+            raise BrokenFileError(f"{tensor} has the impossible shape {entry.shape}")
+        if row_length % block_size:
+            raise BrokenFileError(
+                f"{tensor} has rows of {row_length}, but {kind.name} has blocks of {block_size}"
+            )
         if entry.offset % alignment:
             raise BrokenFileError(f"{tensor} does not start at a multiple of {alignment} bytes")
         start = data_start + entry.offset
