@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from types import ModuleType
@@ -15,6 +15,7 @@ import numpy as np
 import soundfile
 import torch
 
+from ailia_loaders import mp3
 from ailia_loaders.errors import InvalidInputError, UnsupportedError
 from ailia_loaders.media_content import Content, Encoded, digest_of, read_content
 
@@ -84,13 +85,14 @@ def open_audio(source: AudioSource) -> AudioMedia:
     if isinstance(source, np.ndarray | torch.Tensor):
         raise InvalidInputError("a waveform needs its sample rate: pass (waveform, rate)")
     content = read_content("audio", source, MAX_BYTES)
+    digest = digest_of("audio", content.data)
     with _open_stream(content) as stream:
-        frames, rate = stream.frames, stream.samplerate
-        guessed = stream.format == "MP3" and not _mp3_states_length(content.data)
-    if guessed or frames == _UNKNOWN_LENGTH:
+        frames, rate, is_mp3 = stream.frames, stream.samplerate, stream.format == "MP3"
+    if is_mp3 and (reopened := mp3.with_open_length(content.data, rate)):
+        content, frames = replace(content, data=reopened), _UNKNOWN_LENGTH
+    if frames == _UNKNOWN_LENGTH:
         frames = _count_frames(content, rate)
-    blocks = partial(_read_exactly, content, frames)
-    return _describe(content, digest_of("audio", content.data), frames, rate, blocks)
+    return _describe(content, digest, frames, rate, partial(_read_exactly, content, frames))
 
 
 def import_torchaudio() -> ModuleType:
@@ -110,7 +112,7 @@ def _describe(
     digest: str,
     frames: int,
     rate: int,
-    blocks: Callable[[], Iterator[np.ndarray]],
+    blocks: Callable[[], Iterable[np.ndarray]],
 ) -> AudioMedia:
     if frames == 0:
         raise content.undecodable("it holds no samples")
@@ -133,7 +135,7 @@ def _open_stream(content: Content) -> _Stream:
     try:
         return _Stream(io.BytesIO(content.data))
     except soundfile.LibsndfileError as error:
-        cause = f"it is not sound WAV, MP3, FLAC or Ogg data ({error.error_string})"
+        cause = f"it is not valid WAV, MP3, FLAC or Ogg data ({error.error_string})"
         raise content.undecodable(cause) from error
 
 
@@ -167,17 +169,6 @@ def _count_frames(content: Content, rate: int) -> int:
     return frames
 
 
-def _mp3_states_length(data: bytes) -> bool:
-    """Without a Xing or Info frame, the decoder guesses the length from the first bit rate."""
-    start = 0
-    if data.startswith(b"ID3"):
-        start = 10 + sum(
-            byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0), strict=False)
-        )
-    first_frame = data[start : start + 64]
-    return b"Xing" in first_frame or b"Info" in first_frame
-
-
 def _from_waveform(waveform: Any, rate: Any) -> AudioMedia:
     if not isinstance(rate, numbers.Real) or not 0 < float(rate) < math.inf or rate % 1:
         raise InvalidInputError("in (waveform, rate), the rate must be a positive whole number")
@@ -200,11 +191,7 @@ def _from_waveform(waveform: Any, rate: Any) -> AudioMedia:
     hertz = round(rate)
     sections = math.ceil(len(signal) / min(_BLOCK_VALUES, 10 * hertz))
     digest = digest_of(f"waveform {hertz}", signal.tobytes())
-    return _describe(content, digest, len(signal), hertz, partial(_split, signal, sections))
-
-
-def _split(signal: np.ndarray, sections: int) -> Iterator[np.ndarray]:
-    return iter(np.array_split(signal, sections))
+    return _describe(content, digest, len(signal), hertz, partial(np.array_split, signal, sections))
 
 
 def _to_unit_range(content: Content, array: np.ndarray) -> np.ndarray:
@@ -217,7 +204,7 @@ def _to_unit_range(content: Content, array: np.ndarray) -> np.ndarray:
 
 
 def _mono_16k(
-    content: Content, blocks: Callable[[], Iterator[np.ndarray]], ratio: Fraction
+    content: Content, blocks: Callable[[], Iterable[np.ndarray]], ratio: Fraction
 ) -> Iterator[torch.Tensor]:
     def mono(block: np.ndarray) -> torch.Tensor:
         peak = np.abs(block).max()
