@@ -1,6 +1,6 @@
 """Tiny seeded transformers models, saved as checkpoints and converted on demand.
 
-    tiny = tiny_gemma4()                    # or with config overrides: tiny_gemma4(sliding_window=4)
+    tiny = tiny_gemma4()                    # with config overrides: tiny_gemma4(sliding_window=4)
     tiny.reference(torch.tensor([ids]))     # the transformers model, in float32
     tiny.gguf("Q4_K_M"), tiny.mmproj()      # paths
 
@@ -81,7 +81,7 @@ GEMMA4_AUDIO = {
 
 
 class Tiny:
-    """`.reference` (transformers), `.tokenizer` (tokenizers) and the `.folder` they are saved in."""
+    """`.reference` (transformers), `.tokenizer` (tokenizers) and their checkpoint `.folder`."""
 
     def __init__(self, reference, tokenizer, template, **special_tokens):
         self._temporary = tempfile.TemporaryDirectory(prefix="ailia-tiny-")

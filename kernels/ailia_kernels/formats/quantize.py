@@ -12,7 +12,7 @@ from ailia_kernels.formats.quantize_k import quantize_q4_k, quantize_q5_k, quant
 
 __all__ = ["QUANTIZERS", "quantize"]
 
-# Weights handled at a time. The searches pass over them dozens of times, so they must stay in cache.
+# Weights handled at a time. The searches pass over them dozens of times: they must stay in cache.
 _CHUNK = 1 << 17
 
 

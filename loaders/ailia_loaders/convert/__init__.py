@@ -8,17 +8,17 @@ import gguf
 
 from ailia_loaders.convert import gemma4, gemma4_projector, idefics3, llama
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
-from ailia_loaders.convert.file_types import FILE_TYPES, FileType, choose_types, find_file_type
+from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
 from ailia_loaders.convert.writer import TensorSource, write_gguf
 from ailia_loaders.errors import UnsupportedError
 
 __all__ = [
     "FILE_TYPES",
     "TensorSource",
+    "check_type",
     "choose_types",
     "convert",
     "convert_projector",
-    "find_file_type",
     "has_projector",
     "write_gguf",
 ]
@@ -30,6 +30,8 @@ Converter = Callable[[Checkpoint], Conversion]
 MODELS: dict[str, Converter] = {
     "gemma4": gemma4.describe,
     "gemma4_text": gemma4.describe,
+    "gemma4_unified": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe,
     "idefics3": llama.describe,
     "llama": llama.describe,
     "mistral": llama.describe,
@@ -44,7 +46,7 @@ PROJECTORS: dict[str, Converter] = {
 
 def convert(source_folder: StrPath, output: StrPath, type: str = "Q4_K_M") -> None:
     """Writes the language model of a transformers checkpoint as one GGUF file."""
-    file_type = find_file_type(type)
+    file_type = check_type(type)
     checkpoint = Checkpoint(Path(source_folder))
     metadata, tensors = _converter(MODELS, checkpoint, "model")(checkpoint)
     metadata |= {"general.type": "model", **_sampling_defaults(checkpoint)}
@@ -53,7 +55,7 @@ def convert(source_folder: StrPath, output: StrPath, type: str = "Q4_K_M") -> No
 
 def convert_projector(source_folder: StrPath, output: StrPath, type: str = "F16") -> None:
     """Writes the image and audio encoders of a transformers checkpoint as one GGUF file."""
-    file_type = find_file_type(type)
+    file_type = check_type(type)
     checkpoint = Checkpoint(Path(source_folder))
     if not has_projector(source_folder):
         raise UnsupportedError(f"{source_folder} has no image or audio encoder, so no projector")

@@ -152,10 +152,9 @@ class Checkpoint:
         if single.exists():
             return [single]
         if not index.exists():
-            raise FileAccessError(
-                f"{self.folder} has neither {single.name} nor {index.name}; "
-                "only safetensors checkpoints can be converted"
-            )
+            if files := sorted(self.folder.glob("*.safetensors")):
+                return files
+            raise FileAccessError(f"{self.folder} has no .safetensors file; no other is read")
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict) or not all(
             isinstance(name, str) and Path(name).name == name for name in shards.values()

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ailia_loaders.errors import InvalidInputError
 
-__all__ = ["FILE_TYPES", "FileType", "choose_types", "find_file_type"]
+__all__ = ["FILE_TYPES", "FileType", "check_type", "choose_types"]
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -44,7 +44,8 @@ _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _NARROW = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 
 
-def find_file_type(name: str) -> FileType:
+def check_type(name: str) -> FileType:
+    """The file type that a user's spelling names."""
     key = _ALIASES.get(name.upper(), name.upper())
     if key not in FILE_TYPES:
         raise InvalidInputError(f"unknown type {name!r}; choose one of {', '.join(FILE_TYPES)}")

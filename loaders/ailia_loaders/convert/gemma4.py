@@ -17,11 +17,14 @@ _NEVER_TURNS = 1e30  # a divisor that brings a rotary frequency to nothing
 
 def describe(checkpoint: Checkpoint) -> Conversion:
     config = checkpoint.config.get_text_config()
-    require_setting(config, "enable_moe_block", False)
+    # The 12B's configuration has neither of these two settings.
+    per_layer_width = getattr(config, "hidden_size_per_layer_input", None) or 0
+    if getattr(config, "enable_moe_block", False):
+        raise UnsupportedError("cannot convert a Gemma 4 with experts, such as the 26B-A4B")
     require_setting(config, "attention_bias", False)
     require_setting(config, "hidden_activation", "gelu_pytorch_tanh")
     require_setting(config, "use_bidirectional_attention", None, "vision")
-    if config.hidden_size_per_layer_input:
+    if per_layer_width:
         require_setting(config, "vocab_size_per_layer_input", config.vocab_size)
 
     # transformers builds no K and V for layers that share a cache, so the dead ones are left out.
@@ -43,7 +46,7 @@ def describe(checkpoint: Checkpoint) -> Conversion:
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        "embedding_length_per_layer_input": per_layer_width,
         "feed_forward_length": _one_or_each(mlp_widths),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": _one_or_each(kv_heads),
@@ -62,8 +65,11 @@ def describe(checkpoint: Checkpoint) -> Conversion:
         # Zero is no cap. Left out, the key would default to 30 in llama.cpp.
         "final_logit_softcapping": float(config.final_logit_softcapping or 0),
     }
-    metadata = {"general.architecture": "gemma4"}
+    metadata: dict[str, Any] = {"general.architecture": "gemma4"}
     metadata |= {f"gemma4.{key}": value for key, value in settings.items()}
+    suppressed = checkpoint.optional_json("generation_config.json").get("suppress_tokens")
+    if isinstance(suppressed, list) and all(id in range(config.vocab_size) for id in suppressed):
+        metadata["tokenizer.ggml.suppress_tokens"] = [int(id) for id in suppressed]
     return metadata | read_gemma4_vocabulary(checkpoint), tensors
 
 

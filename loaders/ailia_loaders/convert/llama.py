@@ -49,7 +49,7 @@ def describe(checkpoint: Checkpoint) -> Conversion:
             "the supported kinds are default, linear and llama3"
         )
 
-    metadata = {"general.architecture": "llama"}
+    metadata: dict[str, Any] = {"general.architecture": "llama"}
     metadata |= {f"llama.{key}": value for key, value in settings.items()}
     return metadata | read_vocabulary(checkpoint), tensors
 
