@@ -1,0 +1,66 @@
+"""What a reply format says: how tools reach the model, and how its calls are written."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ailia_py.chat.call_reader import CallReader, Reading
+from ailia_py.chat.lark import literal
+from ailia_py.chat.shield import Shield
+from ailia_py.chat.tools import Tool
+
+if TYPE_CHECKING:
+    from ailia_loaders.tokenizer import Tokenizer
+
+__all__ = ["ReplyFormat", "Turn"]
+
+Turn = dict[str, Any]  # a message as a template sees it
+
+
+class ReplyFormat(ABC):
+    name: str
+    call: tuple[str, str]  # the markers around a call
+    thought: tuple[str, str] | None = None
+    thought_label = ""  # follows a thought's opener, and is no part of the thought
+    quote: str | None = None  # the token around raw strings
+    markers_count_anywhere = False  # also with no tools set, and after content or inside a thought
+    typed_media = True  # whether images go to the template as typed parts, if it takes them
+
+    def __init__(self, template: str, tokenizer: Tokenizer) -> None:
+        markers = [*self.call, *(self.thought or ()), *filter(None, [self.quote])]
+        self.marker_ids = {
+            text: token for text in markers if (token := tokenizer.token_id(text)) is not None
+        }
+
+    @staticmethod
+    @abstractmethod
+    def fits(template: str, tokenizer: Tokenizer) -> bool: ...
+
+    @abstractmethod
+    def adapt(
+        self, turns: list[Turn], tools: Sequence[Tool], shield: Shield
+    ) -> tuple[list[Turn], list[Any]]:
+        """The template's `messages` and `tools`. The turns are shielded already; tools are not."""
+
+    @abstractmethod
+    def repair(self, text: str, thinking: bool) -> str:
+        """The rendered prompt, with the template's known slips put right."""
+
+    @abstractmethod
+    def read_calls(self, reader: CallReader, tools: Sequence[Tool]) -> Reading[None]:
+        """Read what follows a call's opener, up to and including its closer."""
+
+    @abstractmethod
+    def call_grammar(self, tools: Sequence[Tool], several: bool) -> str:
+        """The same stretch as a Lark grammar. `several` says whether more calls may follow."""
+
+    def opens_thought(self, prompt: str) -> bool:
+        if self.thought is None:
+            return False
+        return prompt.rstrip().endswith((self.thought[0] + self.thought_label).rstrip())
+
+    def symbol(self, marker: str) -> str:
+        """A marker, in Lark."""
+        return f"<[{self.marker_ids[marker]}]>" if marker in self.marker_ids else literal(marker)

@@ -1,0 +1,100 @@
+"""`<tool_call>{"name": ..., "arguments": {...}}</tool_call>` and `<think>`: Qwen, Hermes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ailia_py.chat.call_reader import CallReader, Reading
+from ailia_py.chat.formats.base import ReplyFormat, Turn
+from ailia_py.chat.lark import BLANKS, json_rule, literal
+from ailia_py.chat.schema_view import inline_references
+from ailia_py.chat.shield import Shield
+from ailia_py.chat.tools import Tool
+from ailia_py.errors import ReplyParseError
+
+if TYPE_CHECKING:
+    from ailia_loaders.tokenizer import Tokenizer
+
+__all__ = ["ToolCallJson"]
+
+
+class ToolCallJson(ReplyFormat):
+    name = "tool_call JSON"
+    call = ("<tool_call>", "</tool_call>")
+
+    def __init__(self, template: str, tokenizer: Tokenizer) -> None:
+        if "think>" in template or tokenizer.token_id("<think>") is not None:
+            self.thought = ("<think>", "</think>")
+        super().__init__(template, tokenizer)
+
+    @staticmethod
+    def fits(template: str, tokenizer: Tokenizer) -> bool:
+        writes_json = re.search(r'\\?"arguments\\?": ', template) and "<function=" not in template
+        return bool(writes_json) and all(
+            word in template for word in ("<tool_call>", "tool_calls", "in tools")
+        )
+
+    def adapt(
+        self, turns: list[Turn], tools: Sequence[Tool], shield: Shield
+    ) -> tuple[list[Turn], list[Any]]:
+        declarations = []
+        for tool in tools:
+            function = dict(tool.definition)
+            function.setdefault("description", "")
+            parameters = inline_references(function.get("parameters") or {"type": "object"})
+            parameters.setdefault("properties", {})
+            function["parameters"] = parameters
+            declarations.append({"type": "function", "function": shield.json(function)})
+        return turns, declarations
+
+    def repair(self, text: str, thinking: bool) -> str:
+        # Some templates open a thought whatever they are told.
+        return text + "\n</think>\n\n" if self.opens_thought(text) and not thinking else text
+
+    def read_calls(self, reader: CallReader, tools: Sequence[Tool]) -> Reading[None]:
+        listed = yield from reader.skip("[")
+        while not listed or not (yield from reader.skip("]")):
+            yield from _read_call(reader)
+            if not listed:
+                break
+            yield from reader.skip(",")
+        yield from reader.expect(self.call[1])
+
+    def call_grammar(self, tools: Sequence[Tool], several: bool) -> str:
+        rules = [
+            f"start: {BLANKS} {self._calls_rule(several)} {BLANKS} {self.symbol(self.call[1])}",
+            r'call: "{\"name\":" " "? named "}"',
+            "named: " + " | ".join(f"call{i}" for i in range(len(tools))),
+        ]
+        for i, tool in enumerate(tools):
+            name = literal(json.dumps(tool.name, ensure_ascii=False) + ",")
+            rules.append(rf'call{i}: {name} " "? "\"arguments\":" " "? arguments{i}')
+            rules.append(f"arguments{i}: {json_rule(tool.enforced)}")
+        return "\n".join(rules)
+
+    def _calls_rule(self, several: bool) -> str:
+        return "call"
+
+
+def _read_call(reader: CallReader) -> Reading[None]:
+    name, written = None, False
+    early: list[str] = []  # arguments that come before the name
+    yield from reader.expect("{")
+    while not (yield from reader.skip("}")):
+        key = yield from reader.key()
+        if key == "name" and name is None:
+            reader.start_call(name := (yield from reader.text()))
+        elif key in ("arguments", "parameters") and not written:
+            if (yield from reader.peek()) != "{":
+                raise ReplyParseError("its arguments are not an object")
+            yield from reader.value(early.append if name is None else reader.write)
+            written = True
+        else:
+            yield from reader.value(lambda ignored: None)
+        yield from reader.skip(",")
+    if name is None:
+        raise ReplyParseError("it has no name")
+    reader.write("".join(early) if written else "{}")

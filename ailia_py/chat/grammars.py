@@ -1,0 +1,110 @@
+"""A model's vocabulary as llguidance sees it, and the grammars compiled against it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ailia_py.chat.formats import ReplyFormat
+from ailia_py.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+    from ailia_loaders.tokenizer import Tokenizer
+
+__all__ = ["Grammars"]
+
+CACHED_GRAMMARS = 16
+
+
+class _Vocabulary:
+    """What llguidance's `TokenizerWrapper` reads."""
+
+    def __init__(self, tokenizer: Tokenizer, format: ReplyFormat) -> None:
+        self._tokenizer = tokenizer
+        self.bos_token_id = tokenizer.bos_id
+        self.eos_token_id = min(tokenizer.stop_ids)
+        self.tokens = [tokenizer.token_bytes(token) for token in range(len(tokenizer))]
+        special = {token for token, data in enumerate(self.tokens) if not data}
+        special |= tokenizer.stop_ids | set(format.marker_ids.values())
+        special |= {token for token in tokenizer.added_ids if self.tokens[token].strip()}
+        self.special_token_ids = sorted(special)
+        self.plain = {data: token for token, data in enumerate(self.tokens) if token not in special}
+        for token in special:
+            self.tokens[token] = f"<[{token}]>".encode()
+
+    def __call__(self, data: bytes) -> list[int]:
+        ids = self._tokenizer.encode_segments([(data.decode(errors="ignore"), False)])
+        if b"".join(self.tokens[token] for token in ids) == data:
+            return ids
+        ids = []  # SentencePiece put a space in front, so take the longest tokens instead
+        while data:
+            size = next((n for n in range(min(len(data), 32), 0, -1) if data[:n] in self.plain), 1)
+            ids += [self.plain[data[:size]]] if data[:size] in self.plain else []
+            data = data[size:]
+        return ids
+
+
+class Grammars:
+    """Builds nothing until first asked: a large vocabulary takes seconds."""
+
+    def __init__(self, tokenizer: Tokenizer, format: ReplyFormat) -> None:
+        self.tokenizer, self.format = tokenizer, format
+        self._lock = threading.Lock()
+        self._compiled: dict[str, LLMatcher] = {}
+        self._holding: dict[bytes, list[tuple[int, bytes]]] = {}
+
+    @functools.cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        wrapper = TokenizerWrapper(_Vocabulary(self.tokenizer, self.format))
+        return LLTokenizer(wrapper, eos_token=sorted(self.tokenizer.stop_ids))
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        """A new matcher at the start of a Lark grammar."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        with self._lock:
+            if (matcher := self._compiled.pop(grammar, None)) is None:
+                limits = LLParserLimits(
+                    max_items_in_row=50_000,
+                    step_max_items=500_000,
+                    step_lexer_fuel=2_000_000,
+                    initial_lexer_fuel=20_000_000,
+                    max_grammar_size=5_000_000,
+                    verbose_errors=False,
+                )
+                lark = LLMatcher.grammar_from_lark(grammar)
+                matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
+                if matcher.is_error():
+                    cause = matcher.get_error().splitlines()[0]
+                    raise InvalidInputError(f"the schemas cannot be enforced: {cause}")
+            self._compiled[grammar] = matcher
+            if len(self._compiled) > CACHED_GRAMMARS:
+                del self._compiled[next(iter(self._compiled))]
+            return matcher.deep_copy()
+
+    def mask(self, matcher: LLMatcher) -> np.ndarray:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=len(self.tokenizer), bitorder="little").view(np.bool_)
+
+    def spell(self, data: bytes) -> list[int] | None:
+        """Tokens that spell the bytes; None if they end inside a character."""
+        text = data.decode(errors="ignore")
+        return self._vocabulary.greedy_tokenize(text) if text.encode() == data else None
+
+    def completions(self, marker: str, held: str) -> list[tuple[int, bytes]]:
+        """The tokens that would complete a marker after `held`, each with what it adds beyond."""
+        if marker in self.format.marker_ids:
+            return [(self.format.marker_ids[marker], b"")]
+        text, before = marker.encode(), held.encode()
+        if text not in self._holding:
+            every = map(self.tokenizer.token_bytes, range(len(self.tokenizer)))
+            self._holding[text] = [(t, data) for t, data in enumerate(every) if text[-1:] in data]
+        splits = ((token, (before + data).partition(text)) for token, data in self._holding[text])
+        return [(token, beyond) for token, (_, found, beyond) in splits if found]

@@ -1,0 +1,143 @@
+"""JSON Schema's keywords: what they may hold, what they apply to, and how two schemas combine."""
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+from ailia_py.errors import InvalidInputError
+
+__all__ = ["BY_TYPE", "FORMATS", "UNENFORCED", "Schema", "constraints", "resolve", "types_of"]
+
+Schema = dict[str, Any]
+
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+BY_TYPE = {
+    "object": ("properties", "required", "additionalProperties"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "number": _BOUNDS,
+    "integer": _BOUNDS,
+    "boolean": (),
+    "null": (),
+}
+UNENFORCED = (
+    *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
+    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+)
+
+_DATE = (
+    r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29"
+)
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-fA-F]"
+_GROUP = _HEX + "{1,4}"
+_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+
+
+def _groups(most: int) -> str:
+    return f"({_GROUP}(:{_GROUP}){{0,{most - 1}}})?" if most else ""
+
+
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": rf"P(\d+W|{_CLOCK}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?)",
+    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": "|".join(
+        [f"{_GROUP}(:{_GROUP}){{7}}", *(f"{_groups(n)}::{_groups(7 - n)}" for n in range(8))]
+    ),
+    "uri": rf"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%{_HEX}{{2}})+",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
+
+
+def _is(*kinds: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in kinds
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) in (int, float) and value >= 0 and value == int(value)
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+_SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "type": ("a name or an array of names", lambda x: isinstance(x, str) or _is_names(x)),
+    "required": ("an array of names", _is_names),
+    "properties": ("an object", _is(dict)),
+    "prefixItems": ("an array", _is(list)),
+    "const": ("a value", lambda x: True),
+    **dict.fromkeys(("items", "additionalProperties"), ("a schema", _is(dict, bool))),
+    **dict.fromkeys(("$ref", "pattern", "format"), ("a string", _is(str))),
+    **dict.fromkeys(_BOUNDS, ("a number", _is(int, float))),
+    "multipleOf": ("a number above 0", lambda x: type(x) in (int, float) and x > 0),
+    **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength"), ("a count", _is_count)),
+    **dict.fromkeys(
+        ("enum", "allOf", "anyOf", "oneOf"),
+        ("an array that is not empty", lambda x: isinstance(x, list) and bool(x)),
+    ),
+}
+
+
+def constraints(schema: Any, where: str) -> Schema:
+    """The keywords that restrict a value, checked, and with older drafts' spellings updated."""
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        raise InvalidInputError(f"{where} must be a schema object, not {schema!r:.40}")
+    node = {key: value for key, value in schema.items() if value is not None or key == "const"}
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+    for key, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(node.get(key), bool) and node.pop(key) and bound in node:
+            node[key] = node.pop(bound)
+    if isinstance(node.get("required"), bool):  # draft 3 marks the property itself
+        del node["required"]
+    for key in ("uniqueItems", "minProperties"):
+        if not node.get(key):
+            node.pop(key, None)
+    for key, (shape, fits) in _SHAPES.items():
+        if key in node and not fits(node[key]):
+            raise InvalidInputError(f"{where}.{key} must be {shape}, not {node[key]!r:.40}")
+    if "type" in node:
+        names = [node["type"]] if isinstance(node["type"], str) else node["type"]
+        node["type"] = [name.lower() for name in names]
+        if not names or not set(node["type"]) <= BY_TYPE.keys():
+            raise InvalidInputError(f"{where}.type is {schema['type']!r}; use {', '.join(BY_TYPE)}")
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if node.get("nullable") is True:
+        for key, null in (("type", "null"), ("enum", None)):
+            if key in node:
+                node[key] = [*node[key], null]
+    return {key: value for key, value in node.items() if key in _SHAPES or key in UNENFORCED}
+
+
+def types_of(value: Any) -> set[str]:
+    """The schema types that a JSON value has."""
+    if type(value) in (int, float):
+        return {"number", "integer"} if value == int(value) else {"number"}
+    names = {dict: "object", list: "array", str: "string", bool: "boolean"}
+    return {names.get(type(value), "null")}
+
+
+def resolve(root: Schema, reference: str, where: str) -> Any:
+    if reference != "#" and not reference.startswith("#/"):
+        raise InvalidInputError(f"{where}.$ref {reference!r} must start with '#/'; none is fetched")
+    node: Any = root
+    for step in reference.split("/")[1:]:
+        step = unquote(step).replace("~1", "/").replace("~0", "~")
+        try:
+            node = node[int(step) if isinstance(node, list) else step]
+        except (LookupError, TypeError, ValueError):
+            raise InvalidInputError(f"{where}.$ref {reference!r} points to nothing") from None
+    return node
