@@ -1,0 +1,136 @@
+"""Layers that several encoders share."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from ailia_kernels import fast_bfloat16
+from ailia_py.errors import InvalidInputError
+from ailia_py.models.weights import Shape, Weights
+
+__all__ = ["Attention", "Clamped", "check_pixels", "convolution", "layer_norm", "to_pixels"]
+
+_SCORES_AT_ONCE = 1 << 21  # keeps attention's memory linear, and the scores in the cache
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    everywhere = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._has_any_global_hook()
+    )
+
+
+def to_pixels(image: Image.Image) -> Tensor:
+    """Float32 [3, height, width] in [0, 1], which is what every vision tower takes."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
+
+
+def check_pixels(pixels: Tensor, step: int, largest: int) -> None:
+    shaped = pixels.ndim in (3, 4) and pixels.shape[-3] == 3 and pixels.is_floating_point()
+    if not shaped or any(side % step or not 0 < side <= largest for side in pixels.shape[-2:]):
+        sides = f"multiples of {step} up to {largest}" if largest > step else f"of {step}"
+        raise InvalidInputError(
+            f"pixels must be floats shaped [3, height, width], or a batch of such, with sides "
+            f"{sides}; these are {pixels.dtype} {list(pixels.shape)}"
+        )
+
+
+def convolution(w: Weights, name: str, shape: Shape, stride: int, padding: int = 0) -> nn.Conv2d:
+    outputs, inputs, size, _ = shape
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding, bias=False, device="meta")
+    layer.weight = w.parameter(f"{name}.weight", shape)
+    if f"{name}.bias" in w:
+        layer.bias = w.parameter(f"{name}.bias", (outputs,))
+    return layer
+
+
+def layer_norm(w: Weights, name: str, eps: float, width: int, bias: bool = True) -> nn.LayerNorm:
+    layer = nn.LayerNorm(width, eps, bias=bias)
+    layer.weight = w.parameter(f"{name}.weight", (width,))
+    if bias:
+        layer.bias = w.parameter(f"{name}.bias", (width,))
+    return layer
+
+
+class Clamped(nn.Module):
+    """Gemma 4's linear layer, with bounds on its input and output. A missing bound is no limit."""
+
+    def __init__(self, w: Weights, name: str, shape: Shape) -> None:
+        super().__init__()
+
+        def bound(suffix: str, default: float) -> float:
+            if f"{name}.{suffix}" not in w:
+                return default
+            return w.tensor(f"{name}.{suffix}", torch.float32, (1,)).item()
+
+        self.linear = w.linear(name, shape)
+        # Numbers, not tensors: clamping to them is several times faster.
+        self.input_min = bound("input_min", -math.inf)
+        self.input_max = bound("input_max", math.inf)
+        self.output_min = bound("output_min", -math.inf)
+        self.output_max = bound("output_max", math.inf)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (self.input_min, self.input_max) != (-math.inf, math.inf):
+            x = x.clamp(self.input_min, self.input_max)
+        y = self.linear(x)
+        if (self.output_min, self.output_max) == (-math.inf, math.inf):
+            return y
+        if y.requires_grad or _is_hooked(self.linear):
+            return y.clamp(self.output_min, self.output_max)
+        return y.clamp_(self.output_min, self.output_max)
+
+    def extra_repr(self) -> str:
+        return (
+            f"input in [{self.input_min:.3g}, {self.input_max:.3g}], "
+            f"output in [{self.output_min:.3g}, {self.output_max:.3g}]"
+        )
+
+
+class Attention(nn.Module):
+    """Every patch attends to every patch. Hook `weights` to see or replace the weights."""
+
+    def __init__(self, w: Weights, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.allow_bfloat16 = w.mode == "packed"
+        self.weights = nn.Identity()  # [..., heads, queries, keys]
+
+    def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """[..., patches, heads, head size], three times, to [..., patches, width]."""
+        q, k, v = (x.transpose(-3, -2) for x in (queries, keys, values))
+        if _is_hooked(self.weights):
+            mixed = self.weights((q @ k.mT * self.scale).softmax(-1)) @ v
+        else:
+            q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
+            mixed = self._attend(q, k, v).view(*queries.shape[:-3], *q.shape[1:])
+        return mixed.transpose(-3, -2).flatten(-2).to(values.dtype)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if (self.allow_bfloat16 or q.dtype == torch.bfloat16) and fast_bfloat16(q.device):
+            if q.is_cpu and not any(x.requires_grad for x in (q, k, v)):
+                return _attend_by_head(q if self.scale == 1 else q * self.scale, k, v)
+            q, k, v = q.bfloat16(), k.bfloat16(), v.bfloat16()
+        return F.scaled_dot_product_attention(q, k, v, scale=self.scale)
+
+
+def _attend_by_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Plain bfloat16 products. PyTorch's fused CPU kernel runs at float32 speed on AMD."""
+    shape = q.shape
+    q, k, v = (x.to(torch.bfloat16, memory_format=torch.contiguous_format) for x in (q, k, v))
+    mixed = torch.empty(shape, dtype=torch.bfloat16)
+    rows = math.ceil(shape[-2] / math.ceil(shape[-2] ** 2 / _SCORES_AT_ONCE))
+    for queries, keys, values, output in zip(
+        *(x.flatten(0, 1) for x in (q, k, v, mixed)), strict=True
+    ):
+        for block, result in zip(queries.split(rows), output.split(rows), strict=True):
+            torch.mm((block @ keys.T).softmax(-1), values, out=result)
+    return mixed

@@ -1,0 +1,208 @@
+"""A projector file: a vision tower, an audio tower or both, each loaded when first used."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from ailia_loaders.sources import resolve_projector
+from torch import Tensor, nn
+
+from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
+from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
+from ailia_py.models.weights import Shape, WeightMode, Weights, pick_device
+
+from .gemma4a import Gemma4AudioPreprocessor, Gemma4AudioTower
+from .gemma4v import Gemma4ImagePreprocessor, Gemma4VisionTower
+from .idefics3 import Idefics3Preprocessor, Idefics3Tower
+from .settings import Settings
+
+__all__ = ["ENCODERS", "Projector", "load_projector"]
+
+
+class Preprocessor(Protocol):
+    def layout(self, media: Any) -> list[str | int]: ...
+    def pieces(self, media: Any) -> Iterator[Tensor]: ...
+
+
+class Encoder(NamedTuple):
+    preprocessor: Callable[[GGUFFile, int | None], Preprocessor]  # takes `image_tokens`
+    tower: Callable[[Weights], nn.Module]
+
+
+ENCODERS = {
+    "vision": {
+        "gemma4v": Encoder(Gemma4ImagePreprocessor, Gemma4VisionTower),
+        "idefics3": Encoder(Idefics3Preprocessor, Idefics3Tower),
+    },
+    "audio": {
+        "gemma4a": Encoder(Gemma4AudioPreprocessor, Gemma4AudioTower),
+    },
+}
+_TOWER_OF = {"image": "vision", "audio": "audio"}
+
+
+def load_projector(
+    source: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    weights: WeightMode = "packed",
+    image_tokens: int | None = None,
+) -> "Projector":
+    """Open a projector from a GGUF path, a hub repository or a safetensors folder.
+
+    `image_tokens` sizes every image to at most that many embeddings.
+    """
+    if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
+        raise InvalidInputError(f"image_tokens must be a positive integer, not {image_tokens!r}")
+    chosen = pick_device(device)
+    return Projector(Weights(GGUFFile(resolve_projector(source)), weights, chosen), image_tokens)
+
+
+class Projector(nn.Module):
+    """Turns media into embeddings `[tokens, width]` for a decoder.
+
+    Listing the modules, the parameters or the state loads every tower; `children()` and `.to()`
+    load none.
+    """
+
+    vision: nn.Module
+    audio: nn.Module
+    _placement: Tensor
+
+    def __init__(self, w: Weights, image_tokens: int | None = None) -> None:
+        super().__init__()
+        self.path = w.file.path
+        self._source = _Shared(w)
+        self._encoders = _find_encoders(w.file)
+        for encoder in self._encoders.values():
+            encoder.tower(_DryRun(w.file, "float32", torch.device("cpu")))
+        self._preprocessors = {
+            name: encoder.preprocessor(w.file, image_tokens)
+            for name, encoder in self._encoders.items()
+        }
+        widths = {Settings(w.file, name).size("projection_dim") for name in self._encoders}
+        if len(widths) > 1:
+            raise BrokenFileError(f"{self.path}: its towers differ in width: {sorted(widths)}")
+        self.width = widths.pop()
+        self.has_vision = "vision" in self._encoders
+        self.has_audio = "audio" in self._encoders
+        # Follows `.to()`, and so tells a tower that is loaded later where to go.
+        placement = torch.empty(0, dtype=w.dtype, device=w.device)
+        self.register_buffer("_placement", placement, persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self._placement.device
+
+    def layout(self, media: Media) -> list[str | int]:
+        """What stands in the prompt: marker text, and counts of embeddings. Decodes nothing."""
+        return self._preprocessor(media).layout(media)
+
+    def preprocess(self, media: Media) -> Iterator[Tensor]:
+        """The tower's inputs, one tile or piece of audio at a time: pixels or a waveform."""
+        return (piece.to(self.device) for piece in self._preprocessor(media).pieces(media))
+
+    def forward(self, media: Media) -> Tensor:
+        name = _TOWER_OF[media.kind]
+        return torch.cat([getattr(self, name)(piece) for piece in self.preprocess(media)])
+
+    def encode(self, media: Media) -> Tensor:
+        return self(media)
+
+    def encode_image(self, source: ImageSource) -> Tensor:
+        return self(open_image(source))
+
+    def encode_audio(self, source: AudioSource) -> Tensor:
+        return self(open_audio(source))
+
+    def load_towers(self) -> None:
+        for name in self._encoders:
+            getattr(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ENCODERS and name not in self._modules:
+            self._require(name)
+            self._modules[name] = self._load(name)
+        return super().__getattr__(name)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self.load_towers()
+        return super().named_modules(*args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.load_towers()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.load_towers()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        waiting = [name for name in self._encoders if name not in self._modules]
+        return f"width={self.width}" + "".join(f", {name} not yet loaded" for name in waiting)
+
+    def _load(self, name: str) -> nn.Module:
+        w = replace(self._source.weights, device=self.device)
+        # Weights made in inference mode could never take part in a backward pass.
+        with torch.inference_mode(False):
+            tower = self._encoders[name].tower(w).train(self.training)
+            return tower if self._placement.dtype == w.dtype else tower.to(self._placement.dtype)
+
+    def _preprocessor(self, media: Media) -> Preprocessor:
+        self._require(_TOWER_OF[media.kind])
+        return self._preprocessors[_TOWER_OF[media.kind]]
+
+    def _require(self, name: str) -> None:
+        if name not in self._encoders:
+            raise _MissingTowerError(f"the projector {self.path.name} has no {name} encoder")
+
+
+class _MissingTowerError(StateError, AttributeError):
+    """Also an AttributeError, so that `hasattr(projector, "audio")` answers."""
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """Copies of a projector share the mapped file, which cannot be copied."""
+
+    weights: Weights
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Shared":
+        return self
+
+
+class _DryRun(Weights):
+    """Checks each tensor's name, shape and type, and reads none."""
+
+    def tensor(
+        self, name: str, dtype: torch.dtype | None = None, shape: Shape | None = None
+    ) -> Tensor:
+        return torch.zeros(()).expand(self.info(name, shape).shape)
+
+
+def _find_encoders(file: GGUFFile) -> dict[str, Encoder]:
+    architecture = file.require("general.architecture")
+    if architecture != "clip":
+        raise BrokenFileError(
+            f"{file.path} is a model ({str(architecture)[:80]}), not a projector; "
+            "a projector's name usually contains 'mmproj'"
+        )
+    found = {}
+    for name, supported in ENCODERS.items():
+        if not file.metadata.get(f"clip.has_{name}_encoder"):
+            continue
+        key = f"clip.{name}.projector_type"
+        if key not in file.metadata and "clip.projector_type" in file.metadata:
+            key = "clip.projector_type"  # files with a single tower often use this one
+        kind = str(file.require(key))
+        if kind not in supported:
+            raise UnsupportedError(
+                f"{file.path}: the {name} projector type {kind[:80]!r} is not supported; "
+                f"the supported ones are {', '.join(supported)}"
+            )
+        found[name] = supported[kind]
+    if not found:
+        raise BrokenFileError(f"{file.path} has neither a vision nor an audio encoder")
+    return found

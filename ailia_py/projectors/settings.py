@@ -1,0 +1,54 @@
+"""A tower's metadata, checked as it is read."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ailia_loaders.gguf_file import GGUFFile
+from ailia_py.errors import BrokenFileError
+
+__all__ = ["Settings"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keys under `clip.vision` or `clip.audio`."""
+
+    file: GGUFFile
+    tower: str
+
+    def size(self, key: str, default: int | None = None, multiple_of: int = 1) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or value < 1 or value % multiple_of:
+            wanted = f"multiple of {multiple_of}" if multiple_of > 1 else "integer"
+            raise self._wrong(key, f"a positive {wanted}")
+        return value
+
+    def heads(self, head_multiple: int = 1) -> tuple[int, int]:
+        """The number of attention heads, and the size of each."""
+        count = self.size("attention.head_count")
+        return count, self.size("embedding_length", multiple_of=count * head_multiple) // count
+
+    def epsilon(self) -> float:
+        key = "attention.layer_norm_epsilon"
+        value = self._get(key, None)
+        if not isinstance(value, float) or not 0 < value < 1:
+            raise self._wrong(key, "a small positive number")
+        return value
+
+    def colour(self, key: str, above: float = -math.inf) -> list[float]:
+        value = self._get(key, None)
+        is_triple = isinstance(value, list) and len(value) == 3
+        if not is_triple or not all(isinstance(v, int | float) and v > above for v in value):
+            raise self._wrong(key, f"three numbers above {above}")
+        return [float(v) for v in value]
+
+    def _get(self, key: str, default: Any) -> Any:
+        name = f"clip.{self.tower}.{key}"
+        return self.file.require(name) if default is None else self.file.metadata.get(name, default)
+
+    def _wrong(self, key: str, wanted: str) -> BrokenFileError:
+        found = repr(self._get(key, ""))[:80]
+        return BrokenFileError(
+            f"{self.file.path}: clip.{self.tower}.{key} must be {wanted}, not {found}"
+        )
