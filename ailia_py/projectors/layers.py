@@ -1,6 +1,7 @@
 """Layers that several encoders share."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from ailia_py.models.weights import Shape, Weights
 
 __all__ = ["Attention", "Clamped", "check_pixels", "convolution", "layer_norm", "to_pixels"]
 
+_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
+_NO_LIMIT = (-math.inf, math.inf)
 _SCORES_AT_ONCE = 1 << 21  # keeps attention's memory linear, and the scores in the cache
 
 
@@ -65,34 +68,32 @@ class Clamped(nn.Module):
 
     def __init__(self, w: Weights, name: str, shape: Shape) -> None:
         super().__init__()
-
-        def bound(suffix: str, default: float) -> float:
-            if f"{name}.{suffix}" not in w:
-                return default
-            return w.tensor(f"{name}.{suffix}", torch.float32, (1,)).item()
-
         self.linear = w.linear(name, shape)
+        on_cpu = replace(w.at(name), device=torch.device("cpu"))
         # Numbers, not tensors: clamping to them is several times faster.
-        self.input_min = bound("input_min", -math.inf)
-        self.input_max = bound("input_max", math.inf)
-        self.output_min = bound("output_min", -math.inf)
-        self.output_max = bound("output_max", math.inf)
+        self.input_min, self.input_max, self.output_min, self.output_max = (
+            on_cpu.tensor(bound, torch.float32, (1,)).item() if bound in on_cpu else default
+            for bound, default in zip(_BOUNDS, 2 * _NO_LIMIT, strict=True)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        if (self.input_min, self.input_max) != (-math.inf, math.inf):
+        if (self.input_min, self.input_max) != _NO_LIMIT:
             x = x.clamp(self.input_min, self.input_max)
         y = self.linear(x)
-        if (self.output_min, self.output_max) == (-math.inf, math.inf):
+        if (self.output_min, self.output_max) == _NO_LIMIT:
             return y
         if y.requires_grad or _is_hooked(self.linear):
             return y.clamp(self.output_min, self.output_max)
         return y.clamp_(self.output_min, self.output_max)
 
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([getattr(self, bound) for bound in _BOUNDS])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.input_min, self.input_max, self.output_min, self.output_max = state.tolist()
+
     def extra_repr(self) -> str:
-        return (
-            f"input in [{self.input_min:.3g}, {self.input_max:.3g}], "
-            f"output in [{self.output_min:.3g}, {self.output_max:.3g}]"
-        )
+        return ", ".join(f"{bound}={getattr(self, bound):.3g}" for bound in _BOUNDS)
 
 
 class Attention(nn.Module):

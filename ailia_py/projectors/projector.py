@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from ailia_loaders.sources import resolve_projector
 from torch import Tensor, nn
 
 from ailia_loaders.gguf_file import GGUFFile
 from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
+from ailia_loaders.sources import resolve_projector
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models.weights import Shape, WeightMode, Weights, pick_device
 
