@@ -60,10 +60,10 @@ class Checkpoint:
         # Building a model takes time for each layer, so an absurd count must not get that far.
         for part in (self._settings, *self._settings.values()):
             layers = part.get("num_hidden_layers") if isinstance(part, dict) else None
-            if isinstance(layers, int) and layers > len(self._locations):
+            if isinstance(layers, int) and not 0 < layers <= len(self._locations):
                 raise BrokenFileError(
                     f"config.json in {self.folder} asks for {layers} layers, "
-                    f"but the checkpoint has only {len(self._locations)} tensors"
+                    f"and the checkpoint has {len(self._locations)} tensors"
                 )
         from transformers import CONFIG_MAPPING
 

@@ -52,7 +52,7 @@ class TensorSource:
 
 
 def write_gguf(
-    path: Path,
+    path: str | os.PathLike[str],
     metadata: Mapping[str, Any],
     tensors: Mapping[str, TensorSource],
     types: Mapping[str, GGMLQuantizationType],
@@ -63,6 +63,7 @@ def write_gguf(
     Metadata values are Python scalars, strings and lists, stored in the types that llama.cpp
     usually wants (uint32, float32, lists of int32); a `gguf.GGUFValue` sets another.
     """
+    path = Path(path)
     sizes = {name: _n_bytes(name, tensor.shape, types[name]) for name, tensor in tensors.items()}
     writer = gguf.GGUFWriter(None, metadata["general.architecture"])
     for key, value in metadata.items():
