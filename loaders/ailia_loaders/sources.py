@@ -112,8 +112,9 @@ def _model_in(folder: ModelFolder, type: str | None) -> Path:
     output = _conversions(folder) / f"model-{type}.gguf"
     if not output.is_file():
         from ailia_loaders import convert
+        from ailia_loaders.convert.file_types import find_file_type
 
-        convert.find_file_type(type)  # refuses a wrong type before gigabytes are downloaded
+        find_file_type(type)  # refuses a wrong type before gigabytes are downloaded
         checkpoint = folder.checkpoint()
         _write_once(output, lambda path: convert.convert(checkpoint, path, type))
     return output
@@ -157,8 +158,8 @@ def _write_once(output: Path, write: Callable[[Path], None]) -> None:
         if not output.is_file():
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
-            write(scratch / "unfinished")
-            (scratch / "unfinished").replace(output)
+            write(scratch / output.name)
+            (scratch / output.name).replace(output)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
         lock.release()

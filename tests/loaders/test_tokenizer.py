@@ -270,7 +270,8 @@ def test_llama_cpp_vectors(name):
         pytest.skip("LLAMA_CPP_MODELS does not name the models/ folder of llama.cpp's source")
     path = Path(os.environ["LLAMA_CPP_MODELS"]) / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(GGUFFile(path).metadata)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     for text, ids in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         assert tokenizer.encode(text, special=False) == list(map(int, ids.split()))
 

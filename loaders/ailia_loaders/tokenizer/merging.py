@@ -22,8 +22,8 @@ __all__ = ["ListedMerges", "Merger", "ScoredMerges"]
 Pair = tuple[str, str]
 
 # Costs, in units of one substring look-up. Small models are used until they have together cost as
-# much as the whole one, which is then built and kept: the total is at most twice the best.
-_WHOLE_MODEL_COST_PER_TOKEN = 40
+# much as the whole one, which is then built and kept: at worst, twice the least work.
+_WHOLE_MODEL_COST_PER_TOKEN = 16
 _SMALL_MODEL_COST = 10_000
 
 
@@ -45,8 +45,12 @@ class ListedMerges:
         ranks = np.flatnonzero(wanted[self._results])
         results = map(self._tokens.__getitem__, self._results[ranks].tolist())
         seams = self._seams[ranks].tolist()
-        pairs = ((text[:seam], text[seam:]) for text, seam in zip(results, seams, strict=True))
-        return [pair for pair in pairs if pair[0] in ids and pair[1] in ids]
+        halves = (
+            (ids.get(text[:seam], -1), ids.get(text[seam:], -1))
+            for text, seam in zip(results, seams, strict=True)
+        )
+        # The vocabulary's own strings, not a million new ones.
+        return [(self._tokens[a], self._tokens[b]) for a, b in halves if a >= 0 and b >= 0]
 
 
 class ScoredMerges:
