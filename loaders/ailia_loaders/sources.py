@@ -112,9 +112,8 @@ def _model_in(folder: ModelFolder, type: str | None) -> Path:
     output = _conversions(folder) / f"model-{type}.gguf"
     if not output.is_file():
         from ailia_loaders import convert
-        from ailia_loaders.convert.file_types import find_file_type
 
-        find_file_type(type)  # refuses a wrong type before gigabytes are downloaded
+        convert.check_type(type)  # refuses a wrong type before gigabytes are downloaded
         checkpoint = folder.checkpoint()
         _write_once(output, lambda path: convert.convert(checkpoint, path, type))
     return output
