@@ -93,6 +93,14 @@ def test_only_multimodal_checkpoints_have_a_projector(output):
         convert_projector(tiny_llama().folder, output)
 
 
+def test_smolvlm2_converts_as_idefics3_does(copy_of, output):
+    folder = copy_of(tiny_idefics3(), model_type="smolvlm")
+    convert(folder, output, "F32")
+    assert contents(output) == contents(tiny_idefics3().gguf())
+    convert_projector(folder, output, "F32")
+    assert contents(output) == contents(tiny_idefics3().mmproj())
+
+
 def test_idefics3_preprocessing_is_read_from_either_file(copy_of, output):
     assert GGUFFile(tiny_idefics3().mmproj()).metadata["clip.vision.preproc_image_size"] == 256
     folder = copy_of(tiny_idefics3())

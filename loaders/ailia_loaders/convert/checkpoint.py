@@ -140,7 +140,7 @@ class Checkpoint:
 
     @cached_property
     def _locations(self) -> dict[str, Path]:
-        locations = {}
+        locations: dict[str, Path] = {}
         for path in self._weight_files():
             with _open_weights(path) as file:
                 locations |= dict.fromkeys(file.keys(), path)

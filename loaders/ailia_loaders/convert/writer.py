@@ -78,7 +78,7 @@ def write_gguf(
         writer.write_header_to_file(partial)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        (file,) = writer.fout or ()
+        (file,) = writer.fout or []  # write_tensor_data would want each tensor whole
         writer.write_padding(file, file.tell())
         task = progress.add_task(f"Writing {path.name}", total=sum(sizes.values()))
         for name, tensor in tensors.items():
