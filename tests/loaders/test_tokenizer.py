@@ -91,7 +91,10 @@ ONE_OF_EACH_FAMILY = {family: name for name, family in reversed(PRE_TOKENIZERS.i
 @pytest.mark.parametrize(
     "keys",
     [
-        {"model": "gemma4", "extra_tokens": {"<|tool_response>": TokenType.USER_DEFINED}},
+        {
+            "model": "gemma4",  # these two are typed as in the real vocabulary
+            "extra_tokens": {"<|tool_response>": TokenType.USER_DEFINED, "</s>": TokenType.NORMAL},
+        },
         {"model": "llama"},
         {"model": "llama", "name": "Phi3"},
         {
