@@ -106,6 +106,8 @@ ONE_OF_EACH_FAMILY = {family: name for name, family in reversed(PRE_TOKENIZERS.i
     ],
     ids=lambda keys: keys.get("pre") or keys.get("name") or keys["model"],
 )
+# llama_cpp's logger fails on a log line that is cut inside a character.
+@pytest.mark.filterwarnings("ignore:.*llama_log_callback:pytest.PytestUnraisableExceptionWarning")
 def test_ids_equal_llama_cpp(tmp_path, either_path, keys):
     keys = metadata(**keys) | {"general.name": keys.get("name", "tiny")}
     theirs, ours = llama_cpp_encoder(tmp_path / "vocabulary.gguf", keys), Tokenizer(keys)
