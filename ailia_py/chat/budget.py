@@ -1,6 +1,7 @@
 """What one rendering of a chat template may spend, and what an operation is about to cost."""
 
 import re
+import sys
 import time
 from collections.abc import Collection, Mapping, Sized
 from types import MethodType
@@ -12,6 +13,7 @@ SECONDS = 2.0  # of the rendering thread's own CPU time; all three grow with the
 VALUE_SIZE = 1 << 20
 TOTAL_SIZE = 1 << 25
 MAX_INTEGER_BITS = 4096
+_LONG = 256
 _SLOT = 16  # the size counted for a number, or for a place in a container
 
 _PADDING = {"center", "ljust", "rjust", "zfill", "round"}
@@ -29,9 +31,10 @@ class Budget:
         # Holding each container keeps its id from being reused.
         self._sizes: dict[int, tuple[object, int]] = {}
         self._left = float("inf")
+        self._long_texts: dict[int, str] = {}
         size = self.size(variables)
         self._value_limit = VALUE_SIZE + 8 * size
-        self._left = TOTAL_SIZE + 256 * size
+        self._left = TOTAL_SIZE + 64 * size
         self._seconds = SECONDS + size * 5e-6
         self._cpu_deadline = time.thread_time() + self._seconds
         self._next_look = time.monotonic() + self._seconds
@@ -56,7 +59,7 @@ class Budget:
         if not isinstance(value, Collection) or type(value).__module__ != "builtins":
             return _SLOT
         if id(value) not in self._sizes:
-            self._spend(_SLOT * len(value))
+            self.spend(_SLOT * len(value))
             items = [*value, *value.values()] if isinstance(value, dict) else value
             self._sizes[id(value)] = value, _SLOT + sum(_SLOT + self.size(x) for x in items)
         return self._sizes[id(value)][1]
@@ -70,16 +73,25 @@ class Budget:
         self.tick()
         size = self.size(value)
         self.allow(size)
-        if isinstance(value, str):
-            self._spend(size + _SLOT)
+        if isinstance(value, str) and size >= _LONG:
+            if self._long_texts.get(id(value)) is not value:
+                self._long_texts[id(value)] = value
+                self.spend(size)
+        elif isinstance(value, str):
+            self.spend(size + _SLOT)
         elif isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS:
             raise OverBudgetError(f"it builds a number of more than {MAX_INTEGER_BITS} bits")
-        elif isinstance(value, list) and value and isinstance(value[0], str):
-            self._spend(size)  # pieces of a split are new text
         return value
 
-    def _spend(self, size: int) -> None:
+    def spend(self, size: int) -> None:
         self._left -= size
+        if self._left >= 0:
+            return
+        # Some templates build their output as `text = text + piece`. Give back the old texts,
+        # to which only this table and the call's argument refer.
+        texts = self._long_texts
+        for key in [key for key in texts if sys.getrefcount(texts[key]) <= 2]:
+            self._left += len(texts.pop(key))
         if self._left < 0:
             raise OverBudgetError("it uses too much memory")
 

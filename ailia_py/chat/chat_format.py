@@ -1,4 +1,4 @@
-"""A model's way of chatting: messages to a prompt, and for that prompt a parser and a constraint."""
+"""A model's way of chatting: the prompt for a history, and its reply's parser and constraint."""
 
 from __future__ import annotations
 

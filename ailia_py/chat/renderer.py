@@ -39,7 +39,11 @@ class Renderer:
 
         # What the template can take is found by trying it.
         a, b = new_mark(), new_mark()
-        self._takes_strings = a in self._try(("user", a))
+        self._no_tools: list[Any] | None = None
+        if not self._try(("user", a)) and not self._try(("user", [_text_part(a)])):
+            self._no_tools = []  # Hermes loops over the tools without asking if there are any
+        as_string, as_parts = self._try(("user", a)), self._try(("user", [_text_part(a)]))
+        self._takes_strings = a in as_string or a not in as_parts
         said = (lambda text: text) if self._takes_strings else (lambda text: [_text_part(text)])
         self._takes_system = a in self._try(("system", said(a)), ("user", said(b)))
         shown = self._try(("user", [_text_part(a), {"type": "image"}, _text_part(b)]))
@@ -71,7 +75,7 @@ class Renderer:
     def _run(self, turns: list[Turn], tools: list[Any] | None, thinking: bool) -> str:
         return self._template.render(
             messages=turns,
-            tools=tools or None,
+            tools=tools or self._no_tools,
             documents=None,
             add_generation_prompt=True,
             enable_thinking=thinking,

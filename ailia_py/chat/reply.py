@@ -121,8 +121,6 @@ class ReplyParser:
         self.held = ""
 
     def _enter(self, state: State) -> None:
-        if self.state == "content" and self.has_content and self._blank:
-            self._fresh.append(Content("".join(self._blank)))
         self.state, self.held, self._blank = state, "", []
         if state == "thought":
             self.has_thought, self._label = True, self._format.thought_label

@@ -5,7 +5,6 @@ keywords. An object that lists properties takes no others unless the schema asks
 """
 
 import itertools
-import json
 from typing import Any
 
 from ailia_py.chat.json_input import MAX_DEPTH
@@ -16,6 +15,8 @@ from ailia_py.chat.schema_keywords import (
     UNENFORCED,
     Schema,
     constraints,
+    disjoint,
+    ends,
     resolve,
     types_of,
 )
@@ -24,6 +25,7 @@ from ailia_py.errors import InvalidInputError
 __all__ = ["Schema", "enforceable"]
 
 MAX_SCHEMA_NODES = 10_000
+MAX_DEFINITIONS = 500
 MAX_COUNT = 100_000  # of items or characters; no reply is that long
 
 
@@ -44,6 +46,15 @@ class _Reducer:
         definitions = {}
         for name, target, place in self._waiting:  # grows on the way
             definitions[name] = self._reduce(target, place, 0, inline=True)
+        # A definition can be written out once one of its ways needs only finished ones.
+        finished: set[str] = set()
+        while more := {
+            name for name in definitions.keys() - finished if ends(definitions[name], finished)
+        }:
+            finished |= more
+        for name, _, place in self._waiting:
+            if name not in finished:
+                raise InvalidInputError(f"{place}: it requires itself, so its value never ends")
         return result | {"$defs": definitions} if definitions else result
 
     def _give_up(self, keyword: str, where: str, why: str = "") -> None:
@@ -88,6 +99,8 @@ class _Reducer:
 
     def _reference(self, reference: str, where: str) -> Schema:
         if reference not in self._names:
+            if len(self._names) == MAX_DEFINITIONS:
+                raise InvalidInputError(f"{where}: more than {MAX_DEFINITIONS} definitions are used")
             self._names[reference] = name = f"d{len(self._names)}"
             place = where.partition(".properties.")[0] + reference[1:].replace("/", ".")
             self._waiting.append((name, resolve(self._root, reference, where), place))
@@ -154,7 +167,7 @@ class _Reducer:
         if not branches:
             raise InvalidInputError(f"{where}: no value fits any branch of {keyword}")
         pairs = itertools.combinations(flats, 2)
-        if keyword == "oneOf" and self._strict and not all(_disjoint(*pair) for pair in pairs):
+        if keyword == "oneOf" and self._strict and not all(disjoint(*pair) for pair in pairs):
             self._give_up(keyword, where, " on branches that may overlap")
         return {"anyOf": branches}
 
@@ -240,26 +253,3 @@ class _Reducer:
             ):
                 self._give_up(key, where, f" at {node[key]}")
                 del node[key]
-
-
-def _disjoint(a: Schema, b: Schema) -> bool:
-    """Whether no value fits both: they differ in type, in enum, or in a required tag."""
-
-    def kinds(node: Schema) -> set[str]:
-        listed = set().union(*map(types_of, node["enum"])) if "enum" in node else BY_TYPE
-        return {"number" if name == "integer" else name for name in node.get("type", listed)}
-
-    def apart(x: Schema, y: Schema) -> bool:
-        if "enum" not in x or "enum" not in y:
-            return False
-        return set(map(json.dumps, x["enum"])).isdisjoint(map(json.dumps, y["enum"]))
-
-    def tag(node: Schema, name: str) -> Schema:
-        return constraints(node.get("properties", {}).get(name) or True, name)
-
-    tags = {*a.get("required", ())} & {*b.get("required", ())}
-    return (
-        kinds(a).isdisjoint(kinds(b))
-        or apart(a, b)
-        or any(apart(tag(a, name), tag(b, name)) for name in tags)
-    )

@@ -1,12 +1,13 @@
-"""JSON Schema's keywords: what they may hold, what they apply to, and how two schemas combine."""
+"""JSON Schema's keywords: what they may hold, what they apply to, and how schemas relate."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["BY_TYPE", "FORMATS", "UNENFORCED", "Schema", "constraints", "resolve", "types_of"]
+__all__ = ["BY_TYPE", "FORMATS", "UNENFORCED", "Schema", "constraints", "disjoint", "ends", "resolve", "types_of"]
 
 Schema = dict[str, Any]
 
@@ -141,3 +142,38 @@ def resolve(root: Schema, reference: str, where: str) -> Any:
         except (LookupError, TypeError, ValueError):
             raise InvalidInputError(f"{where}.$ref {reference!r} points to nothing") from None
     return node
+
+
+def ends(node: Schema, finished: set[str]) -> bool:
+    """Whether a reduced node has a finite value, given the definitions known to have one."""
+    if "$ref" in node:
+        return node["$ref"].rpartition("/")[2] in finished
+    if "anyOf" in node:
+        return any(ends(branch, finished) for branch in node["anyOf"])
+    needed = [node["properties"][name] for name in node.get("required", ())]
+    if node.get("type") == "array":
+        needed = [*node["prefixItems"], node["items"]][: node.get("minItems", 0)]
+    return all(ends(child, finished) for child in needed)
+
+
+def disjoint(a: Schema, b: Schema) -> bool:
+    """Whether no value fits both: they differ in type, in enum, or in a required tag."""
+
+    def kinds(node: Schema) -> set[str]:
+        listed = set().union(*map(types_of, node["enum"])) if "enum" in node else BY_TYPE
+        return {"number" if name == "integer" else name for name in node.get("type", listed)}
+
+    def apart(x: Schema, y: Schema) -> bool:
+        if "enum" not in x or "enum" not in y:
+            return False
+        return set(map(json.dumps, x["enum"])).isdisjoint(map(json.dumps, y["enum"]))
+
+    def tag(node: Schema, name: str) -> Schema:
+        return constraints(node.get("properties", {}).get(name) or True, name)
+
+    tags = {*a.get("required", ())} & {*b.get("required", ())}
+    return (
+        kinds(a).isdisjoint(kinds(b))
+        or apart(a, b)
+        or any(apart(tag(a, name), tag(b, name)) for name in tags)
+    )

@@ -109,7 +109,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if name not in _REMOVED_FILTERS
         }
         self.filters["_charge"] = lambda value: self.thread.budget.charge(value)
-        self.filters["_print"] = lambda value: self.thread.budget.charge(str(value))
+        self.filters["_print"] = self._print
+        self.filters["_concat"] = self._concat
         self.tests = {name: self._metered("", test) for name, test in self.tests.items()}
 
     def _metered(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,6 +129,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return budget.charge(result)
 
         return metered
+
+    def _print(self, value: Any) -> str:
+        text = str(value)
+        self.thread.budget.tick()
+        self.thread.budget.spend(len(text) + 1)
+        return text
+
+    def _concat(self, *values: Any) -> str:
+        budget = self.thread.budget
+        budget.allow(sum(map(budget.size, values)))
+        return budget.charge("".join(map(str, values)))
 
     def _stream(self, items: Iterator[Any]) -> Iterator[Any]:
         budget, size = self.thread.budget, 0
@@ -181,11 +193,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         else:
             budget.allow_call(name, subject, [*args, *named])
         result = super().call(context, function, *args, **kwargs)
+        if name and isinstance(result, list | tuple):  # the pieces of a split are new text
+            budget.spend(budget.size(subject))
         return result if isinstance(result, range) else budget.charge(result)
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+def _through(name: str, node: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
 
 
 class _Metering(NodeTransformer):
@@ -199,8 +213,7 @@ class _Metering(NodeTransformer):
             _leave_finished_scan(node)
             node.body.insert(0, nodes.ExprStmt(_through("_charge", nodes.Const(0, lineno=1))))
         elif isinstance(node, nodes.Concat):
-            node.nodes = [_through("_print", child) for child in node.nodes]
-            return _through("_charge", node)
+            return _through("_concat", *node.nodes)
         elif isinstance(node, nodes.AssignBlock) and node.filter is None:
             node.filter = nodes.Filter(None, "_charge", [], [], None, None, lineno=node.lineno)
         elif (

@@ -26,8 +26,9 @@ When a function is needed to answer, reply with the call and nothing else, in th
 <tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 When no function is needed, or you have been given its result, answer in plain words."""
 
-RESULT = "<tool_response>\n{name} returned: {content}\n</tool_response>"
-AFTER_RESULTS = "\nUse this to answer my question."
+# In words, not tags: a small model that is shown a tag writes it back, and calls again.
+RESULT = "The function {name} returned this result:\n{content}"
+AFTER_RESULTS = "\n\nNow answer my question in a plain sentence, using the result."
 
 
 class SystemPrompt(ToolCallJson):
@@ -44,7 +45,7 @@ class SystemPrompt(ToolCallJson):
         adapted: list[Turn] = []
         for is_result, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
             if is_result:
-                results = "\n".join(map(_result, run))
+                results = "\n\n".join(map(_result, run))
                 adapted.append({"role": "user", "content": results + AFTER_RESULTS})
                 continue
             for turn in run:
