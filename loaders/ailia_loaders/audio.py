@@ -188,7 +188,7 @@ def _from_waveform(waveform: Any, rate: Any) -> AudioMedia:
     if array.shape[0] < array.shape[1]:  # the shorter axis is the channels
         array = array.T
     signal = _to_unit_range(content, array).mean(axis=1, keepdims=True)
-    hertz = round(rate)
+    hertz = int(float(rate))
     sections = math.ceil(len(signal) / min(_BLOCK_VALUES, 10 * hertz))
     digest = digest_of(f"waveform {hertz}", signal.tobytes())
     return _describe(content, digest, len(signal), hertz, partial(np.array_split, signal, sections))
