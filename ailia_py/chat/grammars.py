@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 __all__ = ["Grammars"]
 
 CACHED_GRAMMARS = 16
+# Where the grammar dictates the text, the model still chooses the tokens that spell it. Forcing
+# them would call back into the tokenizer at each step, which costs more than the mask.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 class _Vocabulary:
@@ -33,20 +36,11 @@ class _Vocabulary:
         special |= tokenizer.stop_ids | set(format.marker_ids.values())
         special |= {token for token in tokenizer.added_ids if self.tokens[token].strip()}
         self.special_token_ids = sorted(special)
-        self.plain = {data: token for token, data in enumerate(self.tokens) if token not in special}
         for token in special:
             self.tokens[token] = f"<[{token}]>".encode()
 
     def __call__(self, data: bytes) -> list[int]:
-        ids = self._tokenizer.encode_segments([(data.decode(errors="ignore"), False)])
-        if b"".join(self.tokens[token] for token in ids) == data:
-            return ids
-        ids = []  # SentencePiece put a space in front, so take the longest tokens instead
-        while data:
-            size = next((n for n in range(min(len(data), 32), 0, -1) if data[:n] in self.plain), 1)
-            ids += [self.plain[data[:size]]] if data[:size] in self.plain else []
-            data = data[size:]
-        return ids
+        return self._tokenizer.encode_segments([(data.decode(errors="ignore"), False)])
 
 
 class Grammars:
@@ -79,7 +73,7 @@ class Grammars:
                     max_grammar_size=5_000_000,
                     verbose_errors=False,
                 )
-                lark = LLMatcher.grammar_from_lark(grammar)
+                lark = LLMatcher.grammar_from_lark(_OPTIONS + grammar)
                 matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
                 if matcher.is_error():
                     cause = matcher.get_error().splitlines()[0]

@@ -100,7 +100,9 @@ class _Reducer:
     def _reference(self, reference: str, where: str) -> Schema:
         if reference not in self._names:
             if len(self._names) == MAX_DEFINITIONS:
-                raise InvalidInputError(f"{where}: more than {MAX_DEFINITIONS} definitions are used")
+                raise InvalidInputError(
+                    f"{where}: more than {MAX_DEFINITIONS} definitions are used"
+                )
             self._names[reference] = name = f"d{len(self._names)}"
             place = where.partition(".properties.")[0] + reference[1:].replace("/", ".")
             self._waiting.append((name, resolve(self._root, reference, where), place))
@@ -180,7 +182,8 @@ class _Reducer:
         return {"enum": values}
 
     def _typed(self, name: str, node: Schema, where: str, depth: int) -> Schema:
-        result = {"type": name} | {key: node[key] for key in BY_TYPE[name] if key in node}
+        result: Schema = {"type": name}
+        result |= {key: node[key] for key in BY_TYPE[name] if key in node}
         for key in result.keys() & {"minItems", "maxItems", "minLength", "maxLength"}:
             result[key] = int(result[key])
             if result[key] > MAX_COUNT and key.startswith("min"):

@@ -7,7 +7,17 @@ from urllib.parse import unquote
 
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["BY_TYPE", "FORMATS", "UNENFORCED", "Schema", "constraints", "disjoint", "ends", "resolve", "types_of"]
+__all__ = [
+    "BY_TYPE",
+    "FORMATS",
+    "UNENFORCED",
+    "Schema",
+    "constraints",
+    "disjoint",
+    "ends",
+    "resolve",
+    "types_of",
+]
 
 Schema = dict[str, Any]
 

@@ -113,7 +113,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters["_concat"] = self._concat
         self.tests = {name: self._metered("", test) for name, test in self.tests.items()}
 
-    def _metered(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _metered(self, name: str, function: Any) -> Callable[..., Any]:
         first = int(hasattr(function, "jinja_pass_arg"))  # Jinja puts its context in front
 
         @functools.wraps(function)

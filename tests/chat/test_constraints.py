@@ -44,7 +44,7 @@ NAMES = ["gemma", "json", "json-text", "system"]
 
 @cache
 def closing_tokens(chat):
-    closers = {Q.encode(), b'"', b"}", b"]", b","}
+    closers = {Q.encode(), b'"', b"}", b"]", b",", b":"}
     closers |= {marker.encode() for marker in (*chat.format.call, *(chat.format.thought or ()))}
     tokens = range(len(chat.tokenizer))
     return np.array([t for t in tokens if chat.tokenizer.token_bytes(t) in closers])
@@ -64,7 +64,10 @@ def sample(chat, prompt, seed, start="", **options):
         elif mask[favoured].any() and random.random() < 0.4:
             token = int(random.choice(favoured[mask[favoured]]))
         else:
-            token = int(random.choice(np.flatnonzero(mask)))
+            tries = random.integers(len(mask), size=8)  # quicker than listing a wide mask
+            token = int(
+                random.choice(tries[mask[tries]] if mask[tries].any() else mask.nonzero()[0])
+            )
         constraint.accept(token)
         parser.feed(token)
         if token in stops:
@@ -148,8 +151,8 @@ def test_a_token_that_runs_past_a_text_marker():
 
     constraint = advanced(chat, "<tool_call")
     constraint.accept(ids['>{"'])
-    (token,) = constraint.allowed().nonzero()
-    assert b"name".startswith(chat.tokenizer.token_bytes(int(token)))
+    texts = {chat.tokenizer.token_bytes(int(token)) for token in constraint.allowed().nonzero()}
+    assert b"n" in texts and texts <= {b"n", b"na", b"nam", b"name"}
 
 
 @pytest.mark.parametrize("name", ["gemma", "json"])

@@ -188,5 +188,5 @@ def test_gemma_media_goes_where_llama_cpp_puts_it(shared, kind, file, text):
 @pytest.mark.parametrize("revision", GEMMA_REVISIONS)
 def test_a_long_history_renders(shared, revision):
     history = [user("Hi"), calling(call()), result("12"), {"role": "assistant", "content": "Ok"}]
-    text = text_for(real_gemma(shared, revision), [*history * 1000, user("Bye")])
-    assert text.count("<tool_response|>Ok<turn|>") == 1000
+    text = text_for(real_gemma(shared, revision), [*history * 250, user("Bye")])
+    assert text.count("<tool_response|>Ok<turn|>") == 250

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 from dataclasses import replace
 
@@ -191,7 +192,7 @@ def test_any_arguments_come_back(arguments, ascii, indent):
 def test_the_split_into_tokens_changes_nothing(cuts):
     name, output = OUTPUTS[2]
     edges = [0, *sorted(cuts), None]
-    parser, events = parse(name, [output[a:b] for a, b in zip(edges, edges[1:], strict=False)])
+    parser, events = parse(name, [output[a:b] for a, b in itertools.pairwise(edges)])
     assert fold(events) == parser.reply() == parse(name, output)[0].reply()
 
 

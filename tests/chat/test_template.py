@@ -80,7 +80,7 @@ def test_a_template_cannot_fill_memory(source):
     template = Template(source)
     tracemalloc.start()
     try:
-        with pytest.raises(BrokenFileError, match="stopped: it (builds|uses|formats)"):
+        with pytest.raises(BrokenFileError, match=r"stopped: it (builds|uses|formats)"):
             template.render()
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
     finally:

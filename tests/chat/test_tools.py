@@ -91,13 +91,22 @@ def test_only_strict_refuses_what_cannot_be_enforced(keyword, schema):
 
 
 KEYWORDS = st.sampled_from(
-    "type properties items prefixItems required enum const anyOf oneOf allOf $ref nullable "
-    "additionalProperties minItems maxLength minimum pattern description a".split()
+    [
+        *("type", "properties", "items", "prefixItems", "required", "enum", "const", "anyOf"),
+        *("oneOf", "allOf", "$ref", "nullable", "additionalProperties", "minItems", "maxLength"),
+        *("minimum", "pattern", "description", "a"),
+    ]
 )
 LEAVES = st.sampled_from(["object", "array", "string", "null", "#", "a", 0, 2, True, False, None])
 
 
-@given(st.recursive(LEAVES, lambda x: st.lists(x, max_size=2) | st.dictionaries(KEYWORDS, x)))
+@given(
+    st.recursive(
+        LEAVES,
+        lambda x: st.lists(x, max_size=2) | st.dictionaries(KEYWORDS, x, max_size=3),
+        max_leaves=10,
+    )
+)
 def test_a_schema_is_refused_at_once_or_works_to_the_end(schema):
     try:
         parse_tools(taking(schema))

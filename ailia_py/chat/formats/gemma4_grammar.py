@@ -13,7 +13,8 @@ __all__ = ["ArgumentRules"]
 MAX_UNORDERED = 6  # properties that may come in any order; each one more doubles the rules
 MAX_FREE_DEPTH = 16  # of a value that has no schema
 
-_BARE_KEY = r"""[^\s:{}\[\],"']([^:{}\[\],\n]{0,126}[^\s:{}\[\],])?"""
+_NOT_IN_KEY = r":{}\[\],\x00-\x1f"
+_BARE_KEY = rf"""[^\s"'{_NOT_IN_KEY}]([^{_NOT_IN_KEY}]{{0,126}}[^\s{_NOT_IN_KEY}])?"""
 _SCALARS = {
     "integer": "/-?(0|[1-9][0-9]{0,19})/",
     "number": r"/-?(0|[1-9][0-9]{0,19})(\.[0-9]{1,20})?([eE][-+]?[0-9]{1,2})?/",
