@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 __all__ = ["ChatFormat"]
 
+_LARGE_GRAMMAR = 50_000  # characters
+
 
 class ChatFormat:
     """`template` is Jinja source that replaces the file's own. Safe to share between threads."""
@@ -33,6 +35,7 @@ class ChatFormat:
         self.template = tokenizer.chat_template if template is None else template
         self.format: ReplyFormat = pick_format(self.template or "", tokenizer)
         self._grammars = Grammars(tokenizer, self.format)
+        self._checked_tools: tuple[Tool, ...] = ()
 
     @property
     def supports_thinking(self) -> bool:
@@ -46,6 +49,14 @@ class ChatFormat:
             )
         return Renderer(self.template, self.tokenizer, self.format)
 
+    def check_tools(self, tools: Sequence[Tool]) -> None:
+        """Refuse tools that are sound one by one, but together too large for one grammar."""
+        if tools and tuple(tools) != self._checked_tools:
+            grammar = self.format.call_grammar(tools, several=True)
+            if len(grammar) > _LARGE_GRAMMAR:  # only compiling it tells
+                self._grammars.matcher(grammar)
+            self._checked_tools = tuple(tools)
+
     def prompt(
         self,
         messages: Sequence[Message],
@@ -56,6 +67,7 @@ class ChatFormat:
         """The prompt for the next reply. `layout` is the projector's, if one is open."""
         if not messages:
             raise InvalidInputError("messages must not be empty")
+        self.check_tools(tools)
         media = _lay_out(messages, layout)
         renderer = self._renderer
         text = renderer.render(messages, tools, thinking)

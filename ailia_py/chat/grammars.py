@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ailia_py.chat.formats import ReplyFormat
+from ailia_py.chat.lark import parser_limits
 from ailia_py.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -61,22 +62,16 @@ class Grammars:
 
     def matcher(self, grammar: str) -> LLMatcher:
         """A new matcher at the start of a Lark grammar."""
-        from llguidance import LLMatcher, LLParserLimits
+        from llguidance import LLMatcher
 
         with self._lock:
             if (matcher := self._compiled.pop(grammar, None)) is None:
-                limits = LLParserLimits(
-                    max_items_in_row=50_000,
-                    step_max_items=500_000,
-                    step_lexer_fuel=2_000_000,
-                    initial_lexer_fuel=20_000_000,
-                    max_grammar_size=5_000_000,
-                    verbose_errors=False,
-                )
                 lark = LLMatcher.grammar_from_lark(_OPTIONS + grammar)
-                matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=limits)
+                matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=parser_limits())
                 if matcher.is_error():
                     cause = matcher.get_error().splitlines()[0]
+                    if "symbols.len()" in cause:
+                        cause = "together they are too large for one grammar"
                     raise InvalidInputError(f"the schemas cannot be enforced: {cause}")
             self._compiled[grammar] = matcher
             if len(self._compiled) > CACHED_GRAMMARS:

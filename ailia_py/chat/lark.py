@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-__all__ = ["BLANKS", "check_grammar", "json_rule", "literal", "search_pattern"]
+__all__ = ["BLANKS", "check_grammar", "json_rule", "literal", "parser_limits", "search_pattern"]
 
 BLANKS = r"/[ \n]{1,4}/?"  # bounded, or a model could write nothing else
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -39,11 +39,25 @@ def search_pattern(pattern: str) -> str:
     return f"/(?:{regex_to_lark('|'.join(whole), 'dw')})/"
 
 
+def parser_limits() -> Any:
+    """Above llguidance's defaults, which hundreds of tools or a long enum would pass."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        max_items_in_row=50_000,
+        step_max_items=500_000,
+        step_lexer_fuel=2_000_000,
+        initial_lexer_fuel=20_000_000,
+        max_grammar_size=5_000_000,
+        verbose_errors=False,
+    )
+
+
 def check_grammar(grammar: str) -> str:
     """What is wrong with a grammar, or nothing."""
     from llguidance import LLMatcher
 
     failed, messages = LLMatcher.validate_grammar_with_warnings(
-        LLMatcher.grammar_from_lark(grammar)
+        LLMatcher.grammar_from_lark(grammar), limits=parser_limits()
     )
     return re.sub(r"^at \d+\(\d+\): ", "", messages[0].splitlines()[0])[:300] if failed else ""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ailia_loaders.tokenizer import Tokenizer
-from ailia_py.chat import ChatFormat, messages_from_json, parse_response_format
+from ailia_py.chat import ChatFormat, messages_from_json, parse_response_format, parse_tools
 from ailia_py.errors import InvalidInputError
 from support.chat import JSON_TEMPLATE, Q, prompt_for, real_gemma, record, tiny_chat, tool
 
@@ -180,6 +180,18 @@ def test_any_json_object_after_a_thought_in_text_markers():
         reply = sample(chat, prompt, seed, "<think>Hm</think>", response_format=wanted)
         assert reply.reasoning == "Hm"
         assert isinstance(json.loads(reply.text), dict)
+
+
+def test_hundreds_of_tools_fit_and_too_many_are_refused_before_the_reply():
+    def tools(count, width):
+        fields = ({f"k{i}_{j}": NULL for j in range(width)} for i in range(count))
+        return [tool(f"t{i}", record([], **keys)) for i, keys in enumerate(fields)]
+
+    chat = tiny_chat("gemma")
+    prompt = replace(prompt_for(chat), tools=parse_tools(tools(512, 6)))
+    assert sample(chat, prompt, 0, tool_choice="required").tool_calls
+    with pytest.raises(InvalidInputError, match="too large"):
+        chat.check_tools(parse_tools(tools(20, 1000)))
 
 
 def test_a_vocabulary_that_prefixes_a_space():

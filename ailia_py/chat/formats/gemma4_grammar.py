@@ -11,6 +11,7 @@ from ailia_py.chat.schema import Schema
 __all__ = ["ArgumentRules"]
 
 MAX_UNORDERED = 6  # properties that may come in any order; each one more doubles the rules
+MAX_UNORDERED_RULES = 4000  # then keys come sorted: llguidance takes 65,000 symbols at most
 MAX_FREE_DEPTH = 16  # of a value that has no schema
 
 _NOT_IN_KEY = r":{}\[\],\x00-\x1f"
@@ -124,7 +125,7 @@ class ArgumentRules:
             extra = f"{self._other_key(names)} {self._value(node['additionalProperties'])}"
             end = {False: f'({extra} ("," {extra})*)? "}}"', True: f'("," {extra})* "}}"'}
 
-        if len(names) > MAX_UNORDERED:
+        if len(names) > MAX_UNORDERED or len(self.lines) > MAX_UNORDERED_RULES:
             rest = end
             for name in reversed(names):
                 taken = {
