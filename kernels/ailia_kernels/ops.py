@@ -23,7 +23,7 @@ _BACKENDS = {"cpu": "ailia_kernels.cpu"}
 @cache
 def _implementation(name: str, device_type: str) -> Callable[..., Any]:
     backend = import_module(_BACKENDS[device_type]) if device_type in _BACKENDS else reference
-    return getattr(backend, name, getattr(reference, name))
+    return getattr(backend, name, None) or getattr(reference, name)
 
 
 def _dispatch(definition: Callable[P, R]) -> Callable[P, R]:
@@ -46,6 +46,14 @@ capped_project = _dispatch(reference.capped_project)
 add_norm = _dispatch(reference.add_norm)
 rotate_and_store = _dispatch(reference.rotate_and_store)
 cached_attention = _dispatch(reference.cached_attention)
+
+
+def capture(function: Callable[[], R], device: torch.device) -> tuple[R, Callable[[], R]]:
+    """Run a step of fixed shapes. Return its result, and a fast way to run it again.
+
+    A replay reads the tensors that the function read, and overwrites the result.
+    """
+    return _implementation("capture", device.type)(function)
 
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from typing import TypeVar
 
 import gguf
 import torch
@@ -20,6 +21,8 @@ from .operands import (
     Scoring,
     Weight,
 )
+
+Result = TypeVar("Result")
 
 FLOAT_TYPES = {
     gguf.GGMLQuantizationType.F32: torch.float32,
@@ -229,3 +232,7 @@ def cached_attention(
         result = attend(heads, keys, values, visible[None, None], scoring, observe)
         mixed[rows] = result[0].transpose(0, 1)
     return mixed
+
+
+def capture(function: Callable[[], Result]) -> tuple[Result, Callable[[], Result]]:
+    return function(), function

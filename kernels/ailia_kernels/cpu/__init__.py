@@ -1,0 +1,20 @@
+"""The operations on the CPU, as kernels compiled from Python on first use."""
+
+from .graph import capture
+from .heads import cached_attention, rotate_and_store
+from .products import capped_project, gate_values, gated_project, project
+from .rows import add_norm, lookup, rms_norm, tile
+
+__all__ = [
+    "add_norm",
+    "cached_attention",
+    "capped_project",
+    "capture",
+    "gate_values",
+    "gated_project",
+    "lookup",
+    "project",
+    "rms_norm",
+    "rotate_and_store",
+    "tile",
+]

@@ -1,0 +1,165 @@
+"""Attention over the cache for a few tokens, split along the length so that all threads share it.
+
+Each split leaves, for each head, its weighted values, then its highest score and its sum of
+weights. `merge_splits` rescales them to one softmax.
+"""
+
+from .floats import exp, tanh
+from .language import F32, LANES, Builder, Pointer, Value, Variable
+from .launch import Kernel
+
+PARTIAL_EXTRA = LANES  # floats after a head's values: the highest score, the sum, padding
+_BLOCK = 32  # positions scored before their values are mixed
+_NO_SCORE = -1e30
+
+
+def _score(
+    k: Builder,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    scores: Pointer,
+    count: Value,
+    group: int,
+    size: int,
+) -> None:
+    """scores[head, position], for several positions at a time so that a query is loaded once."""
+    span = 4 if 4 * group <= k.isa.registers else 2
+    for first in k.loop(0, count, span):
+        rows = [(first + p).minimum(count - 1) * size for p in range(span)]
+        sums = [[Variable(k.zeros()) for _ in rows] for _ in range(group)]
+        for i in k.loop(0, size, 2 * LANES):
+            for row in rows:
+                values.prefetch(row + i)
+                keys.prefetch(row + i + _BLOCK * size)
+            for part in (i, i + LANES):
+                for head, totals in enumerate(sums):
+                    for row, total in zip(rows, totals, strict=True):
+                        total.value += queries.load(head * size + part) * keys.load(row + part)
+        for head, totals in enumerate(sums):
+            scores.store(head * _BLOCK + first, _sums([total.value for total in totals]))
+
+
+def _sums(vectors: list[Value]) -> Value:
+    """The sum of each vector, sharing the shuffles between them."""
+    count = len(vectors)
+    while len(vectors) > 1:
+        even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.pick(even, b) + a.pick(odd, b) for a, b in pairs]
+    total = vectors[0]
+    while (lanes := total.lanes or 0) > count:
+        total = total.pick(range(0, lanes, 2)) + total.pick(range(1, lanes, 2))
+    return total
+
+
+def _mix(
+    k: Builder,
+    weights: Pointer,
+    decay: Pointer,
+    values: Pointer,
+    partial: Pointer,
+    count: Value,
+    group: int,
+    size: int,
+) -> None:
+    span = max(
+        n
+        for n in (1, 2, 4, 8)
+        if n == 1 or (n * group <= k.isa.registers and size % (n * LANES) == 0)
+    )
+    for i in k.loop(0, size, span * LANES):
+        columns = [i + part * LANES for part in range(span)]
+        heads = [partial + head * (size + PARTIAL_EXTRA) for head in range(group)]
+        sums = [[Variable(out.load(c) * decay[h]) for c in columns] for h, out in enumerate(heads)]
+        for position in k.loop(0, count):
+            for head, totals in enumerate(sums):
+                for column, total in zip(columns, totals, strict=True):
+                    total.value += (
+                        values.load(position * size + column) * weights[head * _BLOCK + position]
+                    )
+        for out, totals in zip(heads, sums, strict=True):
+            for column, total in zip(columns, totals, strict=True):
+                out.store(column, total.value)
+
+
+@Kernel
+def attend_splits(
+    k: Builder,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    partials: Pointer,
+    slots: Pointer,
+    positions: Pointer,
+    lengths: Pointer,
+    tokens: Value,
+    key_heads: Value,
+    capacity: Value,
+    splits: Value,
+    window: Value,
+    scale: Value,
+    cap: Value | None,
+    *,
+    group: int,
+    size: int,
+) -> None:
+    scores, decay = k.scratch(group * _BLOCK), k.scratch(group)
+    stride = size + PARTIAL_EXTRA
+    for index in k.loop(*k.share(tokens * key_heads * splits)):
+        unit, split = index // splits, index % splits
+        token, key_head = unit // key_heads, unit % key_heads
+        oldest = (window > 0).where(positions[token] - window + 1, 0).maximum(0)
+        seen = lengths[token].minimum(capacity).maximum(oldest) - oldest
+        start, stop = oldest + seen * split // splits, oldest + seen * (split + 1) // splits
+        base = (slots[token] * key_heads + key_head) * capacity
+
+        partial = partials + index * (group * stride)
+        for i in k.loop(0, group * stride, LANES):
+            partial.store(i, k.zeros())
+        for head in k.loop(0, group):
+            partial[head * stride + size] = k.constant(_NO_SCORE, F32)
+
+        for first in k.loop(start, stop, _BLOCK):
+            count, offset = (stop - first).minimum(_BLOCK), (base + first) * size
+            own = queries + unit * (group * size)
+            _score(k, own, keys + offset, values + offset, scores, count, group, size)
+            for head in k.loop(0, group):
+                state = partial + head * stride + size
+                row = scores.load(head * _BLOCK, _BLOCK) * scale
+                row = row if cap is None else tanh(row / cap) * cap
+                row = (k.lane_numbers(_BLOCK) < count.float()).where(row, _NO_SCORE)
+                highest = row.reduce(Value.maximum).maximum(state[0])
+                weights, decay[head] = exp(row - highest), exp(state[0] - highest)
+                scores.store(head * _BLOCK, weights)
+                state[0], state[1] = highest, state[1] * decay[head] + weights.sum()
+            _mix(k, scores, decay, values + offset, partial, count, group, size)
+
+
+@Kernel
+def merge_splits(
+    k: Builder,
+    partials: Pointer,
+    out: Pointer,
+    heads: Value,
+    splits: Value,
+    *,
+    group: int,
+    size: int,
+) -> None:
+    stride = size + PARTIAL_EXTRA
+    for head in k.loop(*k.share(heads)):
+        first = partials + (head // group * splits * group + head % group) * stride
+        highest, total = Variable(k.constant(_NO_SCORE, F32)), Variable(k.constant(0, F32))
+        for split in k.loop(0, splits):
+            highest.value = highest.value.maximum(first[split * (group * stride) + size])
+        for split in k.loop(0, splits):
+            state = first + split * (group * stride) + size
+            state[0] = exp(state[0] - highest.value)
+            total.value += state[0] * state[1]
+        for i in k.loop(0, size, LANES):
+            mixed = Variable(k.zeros())
+            for split in k.loop(0, splits):
+                partial = first + split * (group * stride)
+                mixed.value += partial.load(i) * partial[size]
+            out.store(head * size + i, mixed.value / total.value)

@@ -1,0 +1,140 @@
+"""The few primitives that differ between processors, and the table that picks them."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial, reduce
+
+from llvmlite import binding, ir
+
+from .language import F32, I8, I16, I32, LANES, Value, vector
+
+# Adds to each int32 lane the products of unsigned weight bytes and signed activation bytes.
+Dot = Callable[[Value, Sequence[Value], Sequence[Value], int], Value]
+
+
+def _by_register(lanes: int, operation: Callable[..., Value], *operands: Value) -> Value:
+    """Apply an instruction of `lanes` int32 to vectors of 16."""
+    parts = [
+        operation(*(operand.pick(range(start, start + lanes)) for operand in operands))
+        for start in range(0, LANES, lanes)
+    ]
+    while len(parts) > 1:
+        both = range(2 * LANES // len(parts))
+        parts = [low.pick(both, high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _four_byte_dot(
+    name: str, lanes: int, total: Value, codes: Sequence[Value], xs: Sequence[Value], _: int
+) -> Value:
+    def instruction(total: Value, code: Value, x: Value) -> Value:
+        if "sdot" in name:
+            code, x = code.view(I8, 4 * lanes), x.view(I8, 4 * lanes)
+        return total.k.call(name, total.ir.type, total, code, x)
+
+    for code, x in zip(codes, xs, strict=True):
+        total = _by_register(lanes, instruction, total, code, x)
+    return total
+
+
+def _pairwise_dot(
+    names: tuple[str, str],
+    lanes: int,
+    total: Value,
+    codes: Sequence[Value],
+    xs: Sequence[Value],
+    bits: int,
+) -> Value:
+    k, shorts = total.k, vector(I16, 2 * lanes)
+
+    def instructions(*operands: Value) -> Value:
+        octets = [operand.view(I8, 4 * lanes) for operand in operands]
+        pairs = [k.call(names[0], shorts, *octets[i : i + 2]) for i in range(0, len(octets), 2)]
+        ones = k.constant(1, I16, 2 * lanes)
+        return k.call(names[1], vector(I32, lanes), reduce(Value.__add__, pairs), ones)
+
+    operands = [operand for pair in zip(codes, xs, strict=True) for operand in pair]
+    run = 2 * (32767 // (2 * 127 * (2**bits - 1)))  # as many as an int16 can sum
+    for start in range(0, len(operands), run):
+        total += _by_register(lanes, instructions, *operands[start : start + run])
+    return total
+
+
+def _portable_dot(total: Value, codes: Sequence[Value], xs: Sequence[Value], _: int) -> Value:
+    for code, x in zip(codes, xs, strict=True):
+        code, x = code.view(I16, 2 * LANES), x.view(I16, 2 * LANES)
+        pairs = ((code & 255) * (x << 8 >> 8) + (code >> 8) * (x >> 8)).view(I32, LANES)
+        total += (pairs << 16 >> 16) + (pairs >> 16)
+    return total
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: tuple[str, ...]
+    dot_product: Dot
+    rows: int  # of activations whose sums fit in the registers
+    registers: int  # vectors of 16 floats that a loop may keep
+    code_bits: int = 7  # the widest weight that the dot product takes
+    native_half: bool = True
+
+    def dot(self, total: Value, codes: Sequence[Value], xs: Sequence[Value], bits: int) -> Value:
+        if bits <= self.code_bits:
+            return self.dot_product(total, codes, xs, bits)
+        high = self.dot_product(total.k.zeros(I32), [c >> 4 & 0x0F0F0F0F for c in codes], xs, 4)
+        return self.dot_product(total + (high << 4), [c & 0x0F0F0F0F for c in codes], xs, 4)
+
+    def widen_half(self, bits: Value) -> Value:
+        if self.native_half:
+            return bits.view(ir.HalfType()).convert("fpext", F32)
+        moved = bits.convert("sext", I32) << 13 & ~0x70000000
+        return moved.view(F32) * 2.0**112
+
+    def narrow_half(self, value: Value) -> Value:
+        value = value.minimum(65504).maximum(-65504)
+        if self.native_half:
+            return value.convert("fptrunc", ir.HalfType()).view(I16)
+        bits = (value * 2.0**-112).view(I32) + 0x1000
+        return (bits >> 13 & 0x7FFF | bits >> 16 & 0x8000).convert("trunc", I16)
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI_512 = partial(_four_byte_dot, "llvm.x86.avx512.vpdpbusd.512", 16)
+_VNNI_256 = partial(_four_byte_dot, "llvm.x86.avx512.vpdpbusd.256", 8)
+_SDOT = partial(_four_byte_dot, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4)
+_PAIRS_512 = partial(
+    _pairwise_dot, ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"), 16
+)
+_PAIRS_256 = partial(_pairwise_dot, ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"), 8)
+
+# Best first.
+INSTRUCTION_SETS = {
+    isa.name: isa
+    for isa in (
+        InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), _VNNI_512, 8, 16, code_bits=8),
+        InstructionSet("avx512", _AVX512, _PAIRS_512, 8, 16),
+        InstructionSet("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, 4, 4, code_bits=8),
+        InstructionSet("avx2", _AVX2, _PAIRS_256, 4, 4),
+        InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4),
+        InstructionSet("portable", (), _portable_dot, 2, 2, native_half=False),
+    )
+}
+
+
+@cache
+def runnable() -> list[str]:
+    """The instruction sets that this processor has, best first."""
+    host = dict(binding.get_host_cpu_features())
+    if binding.get_process_triple().startswith("arm64-apple"):
+        host |= {"neon": True, "dotprod": True}  # LLVM lists no features there
+    return [name for name, isa in INSTRUCTION_SETS.items() if all(map(host.get, isa.features))]
+
+
+def selected() -> InstructionSet:
+    """The best instruction set, or the one that $AILIA_PY_ISA forces."""
+    name = os.environ.get("AILIA_PY_ISA") or runnable()[0]
+    if name not in runnable():
+        raise ValueError(f"AILIA_PY_ISA is {name!r}; this processor runs {', '.join(runnable())}")
+    return INSTRUCTION_SETS[name]

@@ -1,0 +1,246 @@
+"""A small vector language. Running a kernel's Python function writes its LLVM IR.
+
+Operators on a `Value` emit instructions, and broadcast scalars over vectors. Python's own loops
+and `if`s unroll and specialize; `Builder.loop` and `Builder.when` make those that run later.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from llvmlite import ir
+
+LANES = 16
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+ADDRESS = ir.PointerType()
+_STORED_AS = {
+    torch.uint8: I8,
+    torch.int32: I32,
+    torch.int64: I64,
+    torch.float16: I16,
+    torch.bfloat16: I16,
+    torch.float32: F32,
+}
+
+Number: TypeAlias = "Value | int | float"
+
+
+def vector(element: ir.Type, lanes: int | None) -> ir.Type:
+    return element if lanes is None else ir.VectorType(element, lanes)
+
+
+def _operator(integer: str, real: str = "", swapped: bool = False) -> Callable[..., "Value"]:
+    def emit(self: "Value", other: Number) -> "Value":
+        a, b = self.k.alike(other, self) if swapped else self.k.alike(self, other)
+        if self.element == F32:
+            return Value(self.k, getattr(self.k.ir, real)(a.ir, b.ir, flags=["contract"]))
+        return Value(self.k, getattr(self.k.ir, integer)(a.ir, b.ir))
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[..., "Value"]:
+    def emit(self: "Value", other: Number) -> "Value":
+        a, b = self.k.alike(self, other)
+        compare = self.k.ir.fcmp_ordered if self.element == F32 else self.k.ir.icmp_signed
+        return Value(self.k, compare(symbol, a.ir, b.ir))
+
+    return emit
+
+
+class Value:
+    """A scalar or a vector, of signed integers or float32."""
+
+    def __init__(self, k: "Builder", value: ir.Value) -> None:
+        self.k, self.ir = k, value
+        self.lanes: int | None = getattr(value.type, "count", None)
+        self.element: ir.Type = value.type.element if self.lanes else value.type
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swapped=True)
+    __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swapped=True)
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")  # of sizes, never negative
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
+    __lt__, __gt__ = _comparison("<"), _comparison(">")
+
+    def __neg__(self) -> "Value":
+        return self * -1
+
+    def where(self, chosen: Number, otherwise: Number) -> "Value":
+        a, b = self.k.alike(chosen, otherwise)
+        return Value(self.k, self.k.ir.select(self.ir, a.ir, b.ir))
+
+    def maximum(self, other: Number) -> "Value":
+        return (self < other).where(other, self)
+
+    def minimum(self, other: Number) -> "Value":
+        return (self > other).where(other, self)
+
+    def convert(self, instruction: str, element: ir.Type) -> "Value":
+        emit = getattr(self.k.ir, instruction)
+        return Value(self.k, emit(self.ir, vector(element, self.lanes)))
+
+    def view(self, element: ir.Type, lanes: int | None = None) -> "Value":
+        return Value(self.k, self.k.ir.bitcast(self.ir, vector(element, lanes or self.lanes)))
+
+    def pick(self, lanes: Sequence[int], second: "Value | None" = None) -> "Value":
+        """Lanes of this vector, numbered on into the second."""
+        order = ir.Constant(vector(I32, len(lanes)), list(lanes))
+        return Value(self.k, self.k.ir.shuffle_vector(self.ir, (second or self).ir, order))
+
+    def splat(self, lanes: int = LANES) -> "Value":
+        empty = ir.Constant(vector(self.element, lanes), ir.Undefined)
+        return Value(self.k, self.k.ir.insert_element(empty, self.ir, I32(0))).pick([0] * lanes)
+
+    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        value = self
+        while half := (value.lanes or 0) // 2:
+            value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
+        return Value(self.k, self.k.ir.extract_element(value.ir, I32(0)))
+
+    def sum(self) -> "Value":
+        return self.reduce(Value.__add__)
+
+    def apply(self, intrinsic: str) -> "Value":
+        """One of LLVM's functions of a float, such as `sqrt`."""
+        suffix = f"v{self.lanes}f32" if self.lanes else "f32"
+        return self.k.call(f"llvm.{intrinsic}.{suffix}", self.ir.type, self)
+
+    def float(self) -> "Value":
+        return self.convert("sitofp", F32)
+
+
+Index: TypeAlias = Value | int
+
+
+class Pointer:
+    """Memory of one element type. 16-bit floats are read and written as float32."""
+
+    def __init__(self, k: "Builder", address: ir.Value, dtype: torch.dtype) -> None:
+        self.k, self.ir, self.dtype = k, address, dtype
+
+    def __add__(self, offset: Index) -> "Pointer":
+        index = offset.ir if isinstance(offset, Value) else I64(offset)
+        address = self.k.ir.gep(self.ir, [index], source_etype=_STORED_AS[self.dtype])
+        return Pointer(self.k, address, self.dtype)
+
+    def view(self, dtype: torch.dtype) -> "Pointer":
+        return Pointer(self.k, self.ir, dtype)
+
+    def load(self, offset: Index = 0, lanes: int | None = LANES) -> Value:
+        stored = vector(_STORED_AS[self.dtype], lanes)
+        value = Value(self.k, self.k.ir.load((self + offset).ir, align=1, typ=stored))
+        if self.dtype == torch.bfloat16:
+            return (value.convert("zext", I32) << 16).view(F32)
+        return self.k.isa.widen_half(value) if self.dtype == torch.float16 else value
+
+    def store(self, offset: Index, value: Value) -> None:
+        value = self.k.isa.narrow_half(value) if self.dtype == torch.float16 else value
+        self.k.ir.store(value.ir, (self + offset).ir, align=1)
+
+    def __getitem__(self, offset: Index) -> Value:
+        return self.load(offset, None)
+
+    __setitem__ = store
+
+    def prefetch(self, offset: Index) -> None:
+        read, keep, data = (Value(self.k, I32(flag)) for flag in (0, 3, 1))
+        self.k.call("llvm.prefetch.p0", ir.VoidType(), self + offset, read, keep, data)
+
+
+class Variable:
+    """A register that a loop updates."""
+
+    def __init__(self, initial: Value) -> None:
+        self._k, self._type = initial.k, initial.ir.type
+        self._slot = initial.k.allocate(self._type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._k, self._k.ir.load(self._slot, typ=self._type))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._k.ir.store(value.ir, self._slot)
+
+
+class Builder:
+    """Writes `void kernel(int64 *arguments, int64 task, int64 tasks)`."""
+
+    def __init__(self, isa: Any) -> None:
+        self.isa = isa
+        self.module = ir.Module()
+        signature = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, I64])
+        function = ir.Function(self.module, signature, "kernel")
+        self.ir = ir.IRBuilder(function.append_basic_block())
+        self.arguments = Pointer(self, function.args[0], torch.int64)
+        self.task, self.tasks = (Value(self, argument) for argument in function.args[1:])
+
+    def constant(self, number: float, element: ir.Type, lanes: int | None = None) -> Value:
+        number = float(number) if element == F32 else number
+        return Value(
+            self, ir.Constant(vector(element, lanes), [number] * lanes if lanes else number)
+        )
+
+    def zeros(self, element: ir.Type = F32) -> Value:
+        return self.constant(0, element, LANES)
+
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, ir.Constant(vector(F32, lanes), [float(lane) for lane in range(lanes)]))
+
+    def alike(self, *numbers: Number) -> list[Value]:
+        """The numbers as values of one type."""
+        model = max((n for n in numbers if isinstance(n, Value)), key=lambda n: n.lanes or 0)
+        values = [
+            n if isinstance(n, Value) else self.constant(n, model.element, model.lanes)
+            for n in numbers
+        ]
+        return [v.splat(model.lanes) if model.lanes and not v.lanes else v for v in values]
+
+    def call(self, name: str, result: ir.Type, *arguments: Value | Pointer) -> Value:
+        operands = [argument.ir for argument in arguments]
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return Value(self, self.ir.call(function, operands))
+
+    def allocate(self, type: ir.Type) -> ir.Value:
+        with self.ir.goto_entry_block():
+            slot = self.ir.alloca(type)
+        slot.type, slot.align = ADDRESS, 64
+        return slot
+
+    def scratch(self, count: int) -> Pointer:
+        """Floats on the stack."""
+        return Pointer(self, self.allocate(ir.ArrayType(F32, count)), torch.float32)
+
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A `while` loop, written as `for _ in k.repeat(...)`."""
+        test, body, end = (self.ir.append_basic_block() for _ in range(3))
+        self.ir.branch(test)
+        self.ir.position_at_end(test)
+        self.ir.cbranch(condition().ir, body, end)
+        self.ir.position_at_end(body)
+        yield
+        self.ir.branch(test)
+        self.ir.position_at_end(end)
+
+    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Value]:
+        index = Variable(start if isinstance(start, Value) else self.constant(start, I64))
+        for _ in self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value += step
+
+    def share(self, count: Index) -> tuple[Value, Value]:
+        """This task's part of `range(count)`."""
+        return self.task * count // self.tasks, (self.task + 1) * count // self.tasks
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.ir.if_then(condition.ir):
+            yield

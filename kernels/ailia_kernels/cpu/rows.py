@@ -1,0 +1,99 @@
+"""Operations that go row by row: tiling, look-up and norms."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..formats import FORMATS
+from ..operands import TILE_ROWS, Norm, Packed
+from . import floats, packed
+from .graph import forbid_replay
+from .language import LANES
+from .launch import recorder, run, tasks_for
+
+ELEMENTS_PER_TASK = 1 << 17
+_HUGE_PAGE = 1 << 21
+
+
+def vectorizable(*tensors: Tensor | None, multiple: int = LANES) -> bool:
+    """Whether these are float32 rows of whole vectors."""
+    return all(
+        x is None or (x.dtype == torch.float32 and x.numel() > 0 and x.shape[-1] % multiple == 0)
+        for x in tensors
+    )
+
+
+def norm_arguments(norm: Norm | None, width: int) -> tuple[Tensor | None, float | None]:
+    if norm is None:
+        return None, None
+    if norm.weight is None:
+        return None, float(norm.eps)
+    if norm.weight.shape != (width,):
+        raise ValueError(f"a norm of shape {tuple(norm.weight.shape)} got rows of {width}")
+    return norm.weight.float().contiguous(), float(norm.eps)
+
+
+def _weight_memory(size: int) -> Tensor:
+    """Zeroed bytes, on huge pages where Linux has them: faster both to fill and to stream."""
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(size, dtype=torch.uint8)
+    region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(region, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    with suppress(OSError):  # a kernel built without them
+        region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return torch.frombuffer(region, dtype=torch.uint8, offset=start, count=size)
+
+
+def tile(weight: Packed) -> Packed:
+    rows, columns = weight.shape
+    count = -(-rows // TILE_ROWS)
+    tiles = _weight_memory(count * TILE_ROWS * weight.data.shape[1]).view(count, -1)
+    tasks = tasks_for(tiles.numel(), _HUGE_PAGE, count)
+    blocks = columns // weight.format.block_size
+    run(packed.interleave(tasks, weight.data.contiguous(), tiles, rows, blocks, type=weight.type))
+    return Packed(tiles, weight.type, weight.shape, TILE_ROWS)
+
+
+def lookup(table: Packed, ids: Tensor) -> Tensor:
+    rows, columns = table.shape
+    # A recorded step takes its ids from the engine, which has checked them.
+    if recorder.get() is None and len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < rows:
+        raise IndexError(f"ids must be from 0 to {rows - 1}")
+    if table.type not in FORMATS:
+        forbid_replay()
+        return reference.lookup(table, ids)
+    out = torch.empty(len(ids), columns, dtype=torch.float32)
+    tasks = tasks_for(out.numel(), ELEMENTS_PER_TASK, len(ids))
+    sizes = len(ids), rows, columns // table.format.block_size
+    layout = {"type": table.type, "tile_rows": table.tile_rows}
+    run(packed.dequantize_rows(tasks, table.data, ids.long().contiguous(), out, *sizes, **layout))
+    return out
+
+
+def _normalize(
+    x: Tensor, norm: Norm | None, residual: Tensor | None, scale: Tensor | None
+) -> Tensor:
+    width = x.shape[-1]
+    rows, out = x.numel() // width, x.new_empty(x.shape)
+    tasks = tasks_for(x.numel(), ELEMENTS_PER_TASK, rows)
+    arguments = x.contiguous(), *norm_arguments(norm, width), residual, scale, out, rows, width
+    run(floats.normalize(tasks, *arguments))
+    return out
+
+
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None or not vectorizable(x):
+        return reference.rms_norm(x, norm)
+    return _normalize(x, norm, None, None)
+
+
+def add_norm(
+    residual: Tensor, x: Tensor, norm: Norm | None = None, scale: Tensor | None = None
+) -> Tensor:
+    one_scale = scale is None or scale.numel() == 1
+    if not (vectorizable(residual, x) and residual.shape == x.shape and one_scale):
+        return reference.add_norm(residual, x, norm, scale)
+    return _normalize(x, norm, residual.contiguous(), None if scale is None else scale.float())

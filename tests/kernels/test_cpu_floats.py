@@ -1,0 +1,150 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ailia_kernels import LayerCache, Norm, Places, Rotation, Scoring, ops, reference
+from ailia_kernels.cpu import isa
+from support.blocks import error
+
+seeds = st.integers(0, 2**31)
+widths = st.sampled_from([16, 48, 100, 256])
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=sorted({isa.runnable()[0], "avx2", "portable"} & {*isa.runnable()}))
+def instructions(request, monkeypatch):
+    monkeypatch.setenv("AILIA_PY_ISA", request.param)
+
+
+@settings(max_examples=20)
+@given(rows=st.integers(1, 9), width=widths, weighted=st.booleans(), seed=seeds)
+def test_norms(instructions, rows, width, weighted, seed):
+    torch.manual_seed(seed)
+    x, residual = torch.randn(2, rows, width) * 30
+    norm, scale = Norm(torch.randn(width) if weighted else None, 1e-6), torch.rand(1)
+    assert error(ops.rms_norm(x, norm), reference.rms_norm(x, norm)) < 1e-6
+    for arguments in [(residual, x), (residual, x, norm, scale)]:
+        assert error(ops.add_norm(*arguments), reference.add_norm(*arguments)) < 1e-6
+
+
+@settings(max_examples=20)
+@given(
+    rows=st.sampled_from([1, 3]),
+    width=widths,
+    outputs=st.sampled_from([4, 30, 64]),
+    dtype=st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+    activation=st.sampled_from(["gelu", "silu"]),
+    magnitude=st.sampled_from([0.1, 100]),
+    seed=seeds,
+)
+def test_unquantized_products(
+    instructions, rows, width, outputs, dtype, activation, magnitude, seed
+):
+    torch.manual_seed(seed)
+    x, values = torch.randn(rows, width) * magnitude, torch.randn(rows, outputs)
+    gate, up = torch.randn(2, outputs, width).to(dtype)
+    for name, arguments in {
+        "gated_project": (x, gate, up, activation),
+        "gate_values": (x, gate, values, activation),
+        "capped_project": (x, gate, 30.0),
+    }.items():
+        ours, truth = getattr(ops, name)(*arguments), getattr(reference, name)(*arguments)
+        torch.testing.assert_close(ours, truth, rtol=1e-4, atol=1e-5 * max(1, truth.abs().max()))
+
+
+def poisoned_cache(key_heads, size, dtype):
+    return LayerCache(*torch.full((2, 3, key_heads, 200, size), torch.nan, dtype=dtype))
+
+
+@settings(max_examples=15)
+@given(
+    size=st.sampled_from([24, 64]),
+    interleaved=st.booleans(),
+    normed=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.float16]),
+    seed=seeds,
+)
+def test_rotation_and_cache_writes(instructions, size, interleaved, normed, dtype, seed):
+    torch.manual_seed(seed)
+    heads = [torch.randn(5, count, size) for count in (6, 2, 2)]
+    norms = [Norm(weight, 1e-6) if normed else None for weight in (*torch.randn(2, size), None)]
+    angles, positions = torch.randn(5, size // 2), torch.randperm(200)[:5]
+    rotation = Rotation(angles.cos(), angles.sin(), interleaved)
+    places = Places(torch.randint(3, (5,)), positions, positions + 1)
+    ours, truth = poisoned_cache(2, size, dtype), poisoned_cache(2, size, dtype)
+    queries = ops.rotate_and_store(heads, norms, rotation, ours, places)
+    assert error(queries, reference.rotate_and_store(heads, norms, rotation, truth, places)) < 1e-6
+    torch.testing.assert_close(ours, truth, equal_nan=True)
+
+
+@settings(max_examples=20)
+@given(
+    shape=st.sampled_from([(1, 8, 64), (3, 3, 96), (2, 1, 64)]),
+    lengths=st.lists(st.integers(1, 200), min_size=3, max_size=3),
+    tokens=st.integers(1, 40),
+    window=st.sampled_from([0, 1, 40]),
+    cap=st.sampled_from([0, 2.0]),
+    seed=seeds,
+)
+def test_attention_ignores_unwritten_rows(instructions, shape, lengths, tokens, window, cap, seed):
+    torch.manual_seed(seed)
+    key_heads, group, size = shape
+    cache = poisoned_cache(key_heads, size, torch.float16)
+    for slot, length in enumerate(lengths):
+        for part in cache:
+            part[slot, :, :length] = torch.randn(key_heads, length, size)
+    slots = torch.randint(3, (tokens,)).sort().values
+    positions = (torch.rand(tokens) * torch.tensor(lengths)[slots]).long()
+    arguments = (
+        torch.randn(tokens, key_heads * group, size),
+        cache,
+        Places(slots, positions, positions + 1),
+    )
+    scoring = Scoring(0.3, window, cap)
+    explicit = reference.cached_attention(*arguments, scoring, observe=lambda weights: weights)
+    assert error(reference.cached_attention(*arguments, scoring), explicit) < 1e-5
+    assert error(ops.cached_attention(*arguments, scoring), explicit) < 1e-5
+
+
+def test_a_replay_reads_new_inputs_without_running_python():
+    x, weight, calls = torch.randn(2, 32), torch.randn(32, 32), []
+
+    def step():
+        calls.append(1)
+        [product] = ops.project(x * 2, [weight], Norm(None, 1e-6))
+        return ops.add_norm(x, product.sin().mul_(3))
+
+    _, replay = ops.capture(step, CPU)
+    x.normal_()
+    replayed = replay()
+    assert len(calls) == 1
+    assert torch.equal(replayed, step())
+
+
+def test_a_step_that_reads_values_is_run_again_instead():
+    x = torch.ones(16)
+    _, replay = ops.capture(lambda: x * x[0].item(), CPU)
+    x.fill_(3)
+    assert replay().tolist() == [9] * 16
+
+
+def test_a_damaged_or_unwritable_kernel_cache_changes_nothing(tmp_path):
+    program = (
+        "import torch; from ailia_kernels import ops\n"
+        "print(ops.add_norm(torch.ones(1, 16), torch.ones(1, 16)).sum().item())"
+    )
+
+    def output(folder):
+        environment = {**os.environ, "AILIA_PY_CACHE": str(folder)}
+        return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+    assert output(tmp_path) == "32.0\n"
+    stored = list(tmp_path.glob("kernels/*"))
+    for path in stored:
+        path.write_bytes(path.read_bytes()[:-100])
+    assert output(tmp_path) == output(stored[0] / "not a folder") == "32.0\n"

@@ -1,0 +1,126 @@
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ailia_kernels import FORMATS, ops, reference
+from ailia_kernels.cpu import isa, launch, packed
+from ailia_kernels.cpu.compiler import Specialization, machine_code
+from support.blocks import error, gguf_values, random_packed
+
+each_type = pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
+seeds = st.integers(0, 2**31)
+
+
+def eight_bit(x):
+    """What the kernel makes of its activations, so that the rest can be checked tightly."""
+    groups = x.unflatten(1, (-1, 32))
+    peak = groups.abs().amax(-1, keepdim=True)
+    return ((groups * torch.tensor(127.0).div(peak.clamp(min=1e-30))).round() * peak / 127).flatten(
+        1
+    )
+
+
+@each_type
+@settings(max_examples=10)
+@given(rows=st.integers(1, 40), blocks=st.integers(1, 3), seed=seeds)
+def test_both_layouts_dequantize_as_the_gguf_package_does(type, rows, blocks, seed):
+    stored = random_packed(type, rows, blocks * FORMATS[type].block_size, seed)
+    tiled = ops.tile(stored)
+    ids = torch.randint(rows, (7,), generator=torch.Generator().manual_seed(seed))
+    assert torch.equal(tiled.data, reference.tile(stored).data)
+    assert torch.equal(reference.file_rows(tiled, torch.arange(rows)), stored.data)
+    for table in (stored, tiled):
+        assert error(reference.lookup(table, ids), gguf_values(stored)[ids]) < 1e-6
+        assert error(ops.lookup(table, ids), gguf_values(stored)[ids]) < 1e-6
+
+
+@each_type
+@pytest.mark.parametrize("instructions", isa.runnable())
+@settings(max_examples=6)
+@given(
+    rows=st.integers(1, 70), blocks=st.integers(1, 4), tokens=st.sampled_from([1, 31]), seed=seeds
+)
+def test_products_match_the_gguf_package(
+    monkeypatch, instructions, type, rows, blocks, tokens, seed
+):
+    monkeypatch.setenv("AILIA_PY_ISA", instructions)
+    stored = random_packed(type, rows, blocks * FORMATS[type].block_size, seed)
+    x = torch.randn(tokens, stored.shape[1], generator=torch.Generator().manual_seed(seed))
+    [product] = ops.project(x, [ops.tile(stored)])
+    weights = gguf_values(stored).double()
+    bound = 1e-5 * (x.abs().double() @ weights.abs().T)
+    assert ((product - eight_bit(x).double() @ weights.T).abs() <= bound).all()
+
+
+@pytest.mark.parametrize("instructions", isa.runnable())
+@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0])
+def test_the_largest_codes_do_not_overflow(monkeypatch, instructions, type):
+    monkeypatch.setenv("AILIA_PY_ISA", instructions)
+    stored = random_packed(type, 16, 256)
+    blocks = stored.data.view(-1, stored.format.block_bytes)
+    for offset, size in stored.format.fields():
+        if size == 4:
+            blocks[:, offset : offset + 4] = 127 if type == Type.Q8_0 else 255
+    x = torch.ones(1, 256)
+    assert error(ops.project(x, [ops.tile(stored)])[0], x @ gguf_values(stored).T) < 1e-5
+
+
+def test_a_row_gives_the_same_result_in_any_batch():
+    weight, x = ops.tile(random_packed(Type.Q4_K, 48, 512)), torch.randn(19, 512)
+    [whole] = ops.project(x, [weight])
+    for count in (1, 2, 3, 9):
+        assert error(ops.project(x[:count], [weight])[0], whole[:count]) < 1e-6
+
+
+def test_zeros_give_zeros_and_nan_is_not_hidden():
+    weight, x = ops.tile(random_packed(Type.Q4_0, 16, 64)), torch.zeros(2, 64)
+    x[1, 5] = torch.nan
+    [product] = ops.project(x, [weight])
+    assert (product[0] == 0).all()
+    assert product[1].isnan().all()
+
+
+def test_wrong_widths_and_ids_are_refused():
+    weight = ops.tile(random_packed(Type.Q8_0, 16, 64))
+    with pytest.raises(ValueError, match="rows of 32"):
+        ops.project(torch.ones(1, 32), [weight])
+    with pytest.raises(IndexError, match="0 to 15"):
+        ops.lookup(weight, torch.tensor([16]))
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_any_number_of_threads_gives_the_same_result(monkeypatch, openmp):
+    weight, x = ops.tile(random_packed(Type.Q4_K, 1000, 1024)), torch.randn(31, 1024)
+    [expected] = ops.project(x, [weight])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    if not openmp:
+        monkeypatch.setattr(launch, "_openmp_parallel", lambda: None)
+    assert torch.equal(ops.project(x, [weight])[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("instructions", "triple"),
+    [
+        ("arm-sdot", "aarch64-linux-gnu"),
+        ("portable", "aarch64-linux-gnu"),
+        ("avx-vnni", "x86_64-linux-gnu"),
+    ],
+)
+@each_type
+def test_products_compile_for_other_processors(instructions, triple, type):
+    types = (torch.uint8, torch.uint8, torch.float32, int, int, int)
+    constants = (("type", type), ("panel_rows", 1))
+    code = machine_code(
+        Specialization(packed.multiply.source, types, constants, instructions), triple
+    )
+    assert code[:4] == b"\x7fELF"
+    assert code[18] == (183 if "aarch64" in triple else 62)
+
+
+def test_gradients_pass_through_a_packed_matrix():
+    stored = random_packed(Type.Q6_K, 40, 256)
+    x, upstream = torch.randn(2, 3, 256, requires_grad=True), torch.randn(2, 3, 40)
+    ops.linear(x, ops.tile(stored)).backward(upstream)
+    assert error(x.grad, upstream @ gguf_values(stored)) < 1e-5
