@@ -1,0 +1,64 @@
+"""Decoders as plain modules, one file to an architecture."""
+
+import os
+
+import torch
+
+from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.sources import resolve_model
+from ailia_py.errors import BrokenFileError, UnsupportedError
+
+from .config import Config, Hyperparameters
+from .decoder import Decoder
+from .gemma4 import Gemma4
+from .llama import Llama
+from .step import Step
+from .weights import WeightMode, Weights, pick_device
+
+__all__ = ["ARCHITECTURES", "Config", "Decoder", "Step", "load_model", "read_config", "read_model"]
+
+ARCHITECTURES: dict[str, type[Decoder]] = {"gemma4": Gemma4, "llama": Llama}
+
+_COMPANIONS = {"clip": "a projector (mmproj)", "gemma4-assistant": "an MTP assistant"}
+
+
+def _architecture(file: GGUFFile) -> type[Decoder]:
+    name = str(file.require("general.architecture"))
+    if name in _COMPANIONS:
+        raise BrokenFileError(f"{file.path.name} is {_COMPANIONS[name]}, not a language model")
+    if file.metadata.get("general.type") == "adapter":
+        raise BrokenFileError(f"{file.path.name} is an adapter, not a language model")
+    if name not in ARCHITECTURES:
+        raise UnsupportedError(
+            f"{file.path.name} has the architecture {name!r:.60}; "
+            f"the supported ones are {', '.join(ARCHITECTURES)}"
+        )
+    return ARCHITECTURES[name]
+
+
+def read_config(file: GGUFFile) -> Config:
+    """A model's sizes, without loading it."""
+    return _architecture(file).read_config(Hyperparameters(file))
+
+
+def read_model(
+    file: GGUFFile, device: str | torch.device | None = None, weights: WeightMode = "packed"
+) -> Decoder:
+    architecture = _architecture(file)
+    with torch.inference_mode(False):  # inference tensors could neither be trained nor watched
+        return architecture(
+            Hyperparameters(file), Weights(file, weights, pick_device(device))
+        ).eval()
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    weights: WeightMode = "packed",
+) -> Decoder:
+    """Load a GGUF path, `owner/repo:TYPE` on the hub, or a safetensors repository or folder.
+
+    "packed" weights stay quantized; "float32" and "bfloat16" become plain `nn.Linear`s.
+    With no device, CUDA is used where it is present.
+    """
+    return read_model(GGUFFile(resolve_model(source)), device, weights)

@@ -1,0 +1,137 @@
+"""The blocks that every decoder is written over, on tensors [batch, tokens, width].
+
+Each has a fused form, which hands its modules' weights to a kernel, and a plain form, which
+calls the modules so that hooks, adapters and gradients work.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ailia_kernels import Activation, Norm, Rotation, Weight, ops, reference
+
+from .config import LayerConfig
+from .layers import PackedLinear
+from .rotary import Rotary
+from .step import Run
+from .survey import survey
+
+__all__ = ["add_norm", "attention", "gate_values", "gated_mlp", "logits", "project"]
+
+
+def _weight(linear: nn.Module) -> Weight:
+    return linear.packed if isinstance(linear, PackedLinear) else linear.get_parameter("weight")
+
+
+def _operand(norm: nn.Module | None) -> Norm | None:
+    return None if norm is None else Norm(norm.weight, norm.eps)  # type: ignore[arg-type]
+
+
+def _call(module: nn.Module | None, x: Tensor) -> Tensor:
+    return x if module is None else module(x)
+
+
+def _unbiased(*linears: nn.Module) -> bool:
+    return all(linear.bias is None for linear in linears)
+
+
+def project(
+    run: Run, x: Tensor, linears: Sequence[nn.Module], norm: nn.Module | None = None
+) -> list[Tensor]:
+    """Several projections of one normalized input."""
+    if not run.fused:
+        x = _call(norm, x)
+        return [linear(x) for linear in linears]
+    products = ops.project(x.flatten(0, 1), [_weight(each) for each in linears], _operand(norm))
+    return [
+        (product if linear.bias is None else product + linear.bias).unflatten(0, x.shape[:2])
+        for product, linear in zip(products, linears, strict=True)
+    ]
+
+
+def gated_mlp(
+    run: Run,
+    x: Tensor,
+    norm: nn.Module,
+    gate: nn.Module,
+    up: nn.Module,
+    down: nn.Module,
+    activation: Activation,
+) -> Tensor:
+    if run.fused and _unbiased(gate, up):
+        rows = x.flatten(0, 1)
+        hidden = ops.gated_project(rows, _weight(gate), _weight(up), activation, _operand(norm))
+        hidden = hidden.unflatten(0, x.shape[:2])
+    else:
+        gates, values = project(run, x, [gate, up], norm)
+        hidden = reference.activate(gates, activation) * values
+    return project(run, hidden, [down])[0]
+
+
+def gate_values(
+    run: Run, x: Tensor, gate: nn.Module, values: Tensor, activation: Activation
+) -> Tensor:
+    if run.fused and _unbiased(gate):
+        gated = ops.gate_values(x.flatten(0, 1), _weight(gate), values.flatten(0, 1), activation)
+        return gated.unflatten(0, x.shape[:2])
+    return reference.activate(gate(x), activation) * values
+
+
+def add_norm(
+    run: Run,
+    residual: Tensor,
+    x: Tensor,
+    norm: nn.Module | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """(residual + norm(x)) * scale."""
+    if run.fused:
+        return ops.add_norm(residual, x, _operand(norm), scale)
+    return reference.add_norm(residual, _call(norm, x), None, scale)
+
+
+def logits(run: Run, x: Tensor, head: nn.Module, cap: float) -> Tensor:
+    if run.fused and _unbiased(head):
+        return ops.capped_project(x.flatten(0, 1), _weight(head), cap).unflatten(0, x.shape[:2])
+    return reference.soft_cap(head(x).float(), cap)
+
+
+def attention(
+    run: Run,
+    layer: LayerConfig,
+    rotary: Rotary,
+    projections: Sequence[Tensor],
+    weights_seen: nn.Module,
+    norms: Sequence[nn.Module | None] = (None, None, None),
+) -> Tensor:
+    """Head norms, rotary, cache write and attention.
+
+    `projections` are queries, keys and values, or only queries in a layer that shares a cache.
+    The attention weights are computed, and passed through `weights_seen`, only if it is hooked.
+    """
+    heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
+    norms, rotation, step = norms[: len(heads)], run.rotation(rotary), run.step
+    if run.fused and step is not None:
+        cache, flat = step.cache[layer.cache_layer], [x[0] for x in heads]
+        rotation = Rotation(rotation.cos[0], rotation.sin[0], rotation.interleaved)
+        operands = [_operand(norm) for norm in norms]
+        queries = ops.rotate_and_store(flat, operands, rotation, cache, step.places)
+        return ops.cached_attention(queries, cache, step.places, layer.scoring).flatten(1)[None]
+
+    observe = weights_seen if survey(weights_seen).hooked else None
+    queries, *own = (_call(norm, x) for norm, x in zip(norms, heads, strict=True))
+    queries = reference.rotate(queries, rotation)
+    if own:
+        own[0] = reference.rotate(own[0], rotation)
+    if step is not None:
+        cache = step.cache[layer.cache_layer]
+        if own:
+            reference.store(own[0][0], own[1][0], cache, step.places)
+        attend = reference.cached_attention if queries.requires_grad else ops.cached_attention
+        return attend(queries[0], cache, step.places, layer.scoring, observe).flatten(1)[None]
+    if own:
+        run.keys_and_values[layer.cache_layer] = own[0].transpose(1, 2), own[1].transpose(1, 2)
+    keys, values = run.keys_and_values[layer.cache_layer]
+    visible = run.visible(layer.scoring.window)
+    mixed = reference.attend(queries.transpose(1, 2), keys, values, visible, layer.scoring, observe)
+    return mixed.transpose(1, 2).flatten(2)

@@ -1,0 +1,100 @@
+"""A decoder's sizes, read from GGUF metadata and checked."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ailia_kernels import Scoring
+from ailia_loaders.gguf_file import GGUFFile
+from ailia_py.errors import BrokenFileError
+
+__all__ = ["Config", "Hyperparameters", "LayerConfig"]
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    heads: int
+    key_heads: int
+    head_size: int
+    mlp_width: int
+    scoring: Scoring
+    cache_layer: int  # whose keys and values it reads: its own index, unless it shares
+
+
+@dataclass(frozen=True)
+class Config:
+    architecture: str
+    vocabulary: int
+    width: int
+    context_length: int
+    eps: float
+    layers: tuple[LayerConfig, ...]
+    logit_cap: float = 0.0
+
+    @property
+    def cached_layers(self) -> dict[int, LayerConfig]:
+        """The layers that write keys and values."""
+        return {i: layer for i, layer in enumerate(self.layers) if layer.cache_layer == i}
+
+    @property
+    def cached_values_per_token(self) -> int:
+        return sum(2 * layer.key_heads * layer.head_size for layer in self.cached_layers.values())
+
+
+class Hyperparameters:
+    """The keys that start with the architecture's name. A missing or absurd one is an error."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self.file = file
+        self.architecture: str = file.require("general.architecture")
+        self.width = self.count("embedding_length")
+        self.depth = self.count("block_count")
+        if self.depth > len(file.tensors):
+            raise self.broken("block_count", f"{self.depth}, more than the file has tensors")
+
+    def broken(self, key: str, problem: str) -> BrokenFileError:
+        return BrokenFileError(f"{self.file.path.name}: {self.architecture}.{key} is {problem}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        key = f"{self.architecture}.{key}"
+        return self.file.require(key) if default is None else self.file.metadata.get(key, default)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """A positive integer; 0 too, where that is the default."""
+        return self._counted(key, self.get(key, default), least=0 if default == 0 else 1)
+
+    def real(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise self.broken(key, f"{value!r:.40}, not a number of zero or more")
+        return float(value)
+
+    def per_layer(self, key: str, default: Any = None, least: int = 1) -> list[int]:
+        """A value that the file gives once, or for each layer."""
+        value = self.get(key, default)
+        values = value if isinstance(value, list) else [value] * self.depth
+        if len(values) != self.depth:
+            raise self.broken(key, f"a list of {len(values)}, for {self.depth} layers")
+        return [self._counted(key, item, least) for item in values]
+
+    def config(self, layers: list[LayerConfig], logit_cap: float = 0.0) -> Config:
+        for layer in layers:
+            if layer.heads % layer.key_heads:
+                raise self.broken("attention.head_count_kv", f"no divisor of {layer.heads} heads")
+        table = self.file.tensors.get("token_embd.weight")
+        if table is None:
+            raise BrokenFileError(f"{self.file.path.name} lacks the tensor token_embd.weight")
+        return Config(
+            self.architecture,
+            vocabulary=table.shape[0],
+            width=self.width,
+            context_length=self.count("context_length"),
+            eps=self.real("attention.layer_norm_rms_epsilon"),
+            layers=tuple(layers),
+            logit_cap=logit_cap,
+        )
+
+    def _counted(self, key: str, value: Any, least: int) -> int:
+        if not isinstance(value, int) or not least <= value < 2**31:
+            raise self.broken(key, f"{value!r:.40}, not a whole number of {least} or more")
+        return int(value)

@@ -1,0 +1,70 @@
+"""The `llama` architecture: Llama, Mistral, SmolLM and their kin."""
+
+from torch import Tensor, nn
+
+from ailia_kernels import Scoring
+from ailia_py.errors import UnsupportedError
+
+from .blocks import add_norm, attention, gated_mlp, project
+from .config import Config, Hyperparameters, LayerConfig
+from .decoder import Decoder
+from .rotary import Rotary, rotary_from
+from .step import Run
+from .weights import Weights
+
+__all__ = ["Llama"]
+
+
+class LlamaBlock(nn.Module):
+    def __init__(self, config: Config, layer: LayerConfig, weights: Weights) -> None:
+        super().__init__()
+        self.layer = layer
+        width, eps = config.width, config.eps
+        queries, keys = layer.heads * layer.head_size, layer.key_heads * layer.head_size
+        self.attn_norm = weights.rms_norm("attn_norm", eps, width)
+        self.attn_q = weights.linear("attn_q", (queries, width))
+        self.attn_k = weights.linear("attn_k", (keys, width))
+        self.attn_v = weights.linear("attn_v", (keys, width))
+        self.attn_weights = nn.Identity()
+        self.attn_output = weights.linear("attn_output", (width, queries))
+        self.ffn_norm = weights.rms_norm("ffn_norm", eps, width)
+        self.ffn_gate = weights.linear("ffn_gate", (layer.mlp_width, width))
+        self.ffn_up = weights.linear("ffn_up", (layer.mlp_width, width))
+        self.ffn_down = weights.linear("ffn_down", (width, layer.mlp_width))
+
+    def forward(self, x: Tensor, run: Run, rotary: Rotary) -> Tensor:
+        qkv = project(run, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
+        mixed = attention(run, self.layer, rotary, qkv, self.attn_weights)
+        x = add_norm(run, x, *project(run, mixed, [self.attn_output]))
+        mlp = gated_mlp(run, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "silu")
+        return add_norm(run, x, mlp)
+
+
+class Llama(Decoder):
+    @staticmethod
+    def read_config(keys: Hyperparameters) -> Config:
+        if keys.count("expert_count", 0):
+            raise UnsupportedError("llama models with experts (Mixtral) are not supported")
+        heads = keys.per_layer("attention.head_count")
+        key_heads = keys.per_layer("attention.head_count_kv", heads)
+        mlp_widths = keys.per_layer("feed_forward_length")
+        size = keys.count("attention.key_length", max(1, keys.width // heads[0]))
+        return keys.config(
+            [
+                LayerConfig(heads[i], key_heads[i], size, mlp_widths[i], Scoring(size**-0.5), i)
+                for i in range(keys.depth)
+            ]
+        )
+
+    def build(self, keys: Hyperparameters, weights: Weights) -> None:
+        self.blk = nn.ModuleList(
+            LlamaBlock(self.config, layer, weights.at(f"blk.{index}"))
+            for index, layer in enumerate(self.config.layers)
+        )
+        # The converter permutes queries and keys so that neighbours turn together.
+        self.rotary = rotary_from(keys, weights, self.config.layers[0].head_size, interleaved=True)
+
+    def transform(self, run: Run, ids: Tensor, x: Tensor) -> Tensor:
+        for block in self.blk:
+            x = block(x, run, self.rotary)
+        return x

@@ -1,0 +1,47 @@
+"""The one check that decides whether fast paths may run: they must never change what is seen."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules import module as global_state
+
+__all__ = ["Survey", "survey"]
+
+_STOCK = {nn.Embedding, nn.Identity, nn.Linear, nn.ModuleList}
+
+
+class Survey(NamedTuple):
+    hooked: bool  # someone watches, or edits, what passes between the modules
+    fusable: bool  # no hook, no foreign module such as an adapter, and no gradient wanted
+    fingerprint: list[int]  # changes when a module or a weight does
+
+
+def survey(model: nn.Module) -> Survey:
+    """Runs before every step, so it reads the modules' own tables: `modules()` is slower."""
+    hooked = global_state._has_any_global_hook()
+    foreign = trained = False
+    fingerprint = []
+    modules = [model]
+    for module in modules:
+        state = module.__dict__
+        fingerprint.append(id(module))
+        if (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "forward" in state
+        ):
+            hooked = True
+        kind = type(module)
+        if kind not in _STOCK and not kind.__module__.startswith(__package__):
+            foreign = True
+        for weight in state["_parameters"].values():
+            if weight is not None:
+                trained |= weight.requires_grad
+                fingerprint += weight.data_ptr(), weight._version
+        if children := state["_modules"]:
+            modules += [child for child in children.values() if child is not None]
+    fusable = not (hooked or foreign or (trained and torch.is_grad_enabled()))
+    return Survey(bool(hooked), fusable, fingerprint)
