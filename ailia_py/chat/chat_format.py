@@ -78,7 +78,7 @@ class ChatFormat:
         ids: list[int] = []
         placed = []
         for index, after in zip(pieces[::2], pieces[1::2], strict=True):
-            item, entries = media[int(index)]
+            item, entries, where = media[int(index)]
             positions: list[int] = []
             for entry in entries:
                 if isinstance(entry, str):
@@ -88,7 +88,7 @@ class ChatFormat:
                     positions += range(len(ids), len(ids) + entry)
                     ids += [MEDIA_ID] * entry
                     pending = ""
-            placed.append(PlacedMedia(item, positions))
+            placed.append(PlacedMedia(item, positions, where))
             pending += after
         self._extend(ids, pending)
         if not ids:
@@ -138,7 +138,7 @@ class ChatFormat:
 
 def _lay_out(
     messages: Sequence[Message], layout: Layout | None
-) -> list[tuple[Media, Sequence[str | int]]]:
+) -> list[tuple[Media, Sequence[str | int], str]]:
     media = []
     for index, message in enumerate(messages):
         for number, item in enumerate(message.media):
@@ -146,7 +146,7 @@ def _lay_out(
             if layout is None:
                 raise StateError(f"{where}: {item.kind} needs a multimodal projector; none is open")
             try:
-                media.append((item, layout(item)))
+                media.append((item, layout(item), where))
             except (StateError, InvalidInputError) as error:
                 raise type(error)(f"{where}: {error}") from error
     return media

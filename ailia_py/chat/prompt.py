@@ -21,6 +21,7 @@ Layout = Callable[["Media"], Sequence[str | int]]
 class PlacedMedia:
     media: Media
     positions: list[int]  # where in the prompt each of its embeddings goes
+    where: str  # the message and the item, for errors
 
 
 @dataclass(frozen=True)

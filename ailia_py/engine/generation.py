@@ -1,0 +1,122 @@
+"""One reply in the making."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ailia_py.chat import Constraint, Prompt
+from ailia_py.errors import AiliaError
+
+from .media import Encoded
+from .sampling import Distribution, Sampler, largest
+
+__all__ = ["Draft", "Finish", "Generation", "Logprobs"]
+
+Finish: TypeAlias = Literal["stop", "length", "context", "cancelled", "error"]
+
+
+class Draft(NamedTuple):
+    token: int
+    distribution: Distribution
+
+
+class Logprobs(NamedTuple):
+    """From the model's own logits, before any bias, mask or temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Generation:
+    """`Engine.submit` makes one, and each `Engine.step` may add to `tokens` or set `finish`."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        media: Sequence[Encoded],
+        sampler: Sampler,
+        constraint: Constraint | None,
+        stop_ids: Collection[int],
+        max_tokens: int | None,
+        n_ctx: int,
+        top_logprobs: int | None,
+    ) -> None:
+        self.prompt = prompt
+        self.tokens: list[int] = []  # without the stop token
+        self.logprobs: list[Logprobs] = []  # one for each token, if asked for
+        self.finish: Finish | None = "length" if max_tokens == 0 else None
+        self.error: AiliaError | None = None
+        self.cached_tokens = 0  # of the prompt, that were found in the cache
+        self.drafted = self.accepted = 0
+
+        self.sampler = sampler
+        self.hidden: Tensor | None = None  # at the position before the newest token
+        # The whole sequence, where a negative number stands for one media item's content.
+        self.keys = list(prompt.ids)
+        self._media = list(zip(prompt.media, media, strict=True))
+        for placed, encoded in self._media:
+            for position in placed.positions:
+                self.keys[position] = encoded.key
+        self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
+        self._max_tokens, self._n_ctx = max_tokens, n_ctx
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be generated."""
+        room = self._n_ctx - len(self.keys)
+        return room if self._max_tokens is None else min(room, self._max_tokens - len(self.tokens))
+
+    def inputs(self, start: int, stop: int) -> tuple[list[int], Tensor | None]:
+        """A stretch of the sequence as ids, and the embeddings of the media in it."""
+        pieces = [
+            encoded.embeddings[
+                bisect_left(placed.positions, start) : bisect_left(placed.positions, stop)
+            ]
+            for placed, encoded in self._media
+        ]
+        ids = [max(key, -1) for key in self.keys[start:stop]]
+        return ids, torch.cat(pieces) if any(map(len, pieces)) else None
+
+    def advance(self, logits: Tensor, drafts: Sequence[Draft] = ()) -> int:
+        """Commit a token for each row of logits, until one differs from its draft.
+
+        Returns how many drafts were kept.
+        """
+        kept = 0
+        try:
+            for row, draft in zip(logits, [*drafts, None], strict=True):
+                allowed = None if self._constraint is None else self._constraint.allowed()
+                target = self.sampler.distribution(row, allowed)
+                if draft is None:
+                    token = self.sampler.draw(target)
+                else:
+                    token = self.sampler.verify(target, draft.distribution, draft.token)
+                self._commit(token, row)
+                if self.finish or draft is None or token != draft.token:
+                    break
+                kept += 1
+        except AiliaError as error:  # one reply's failure must not end the others in its batch
+            self.finish, self.error = "error", error
+        self.drafted += len(drafts)
+        self.accepted += kept
+        return kept
+
+    def _commit(self, token: int, logits: Tensor) -> None:
+        if token in self._stop_ids:
+            self.finish = "stop"
+            return
+        if self._constraint is not None:
+            self._constraint.accept(token)
+        if self._top_logprobs is not None:
+            logprobs = logits.log_softmax(0)
+            values, ids = largest(logprobs, self._top_logprobs)
+            top = list(zip(ids.tolist(), values.tolist(), strict=True))
+            self.logprobs.append(Logprobs(float(logprobs[token]), top))
+        self.sampler.accept(token)
+        self.keys.append(token)
+        self.tokens.append(token)
+        if self.room <= 0:
+            self.finish = "length" if len(self.tokens) == self._max_tokens else "context"

@@ -1,0 +1,53 @@
+"""Runs the encoders, and keeps their outputs for the next prompt."""
+
+import itertools
+from collections import deque
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ailia_py.chat import Prompt
+from ailia_py.errors import AiliaError, StateError
+from ailia_py.models.survey import survey
+from ailia_py.projectors import Projector
+
+__all__ = ["Encoded", "MediaEncoder"]
+
+
+class Encoded(NamedTuple):
+    embeddings: Tensor
+    key: int  # negative, so never a token; equal only for equal embeddings
+
+
+class MediaEncoder:
+    """Knows media by content, and remembers that of the last few prompts."""
+
+    def __init__(self, prompts: int) -> None:
+        self._recent: deque[dict[object, Encoded]] = deque(maxlen=prompts)
+        self._keys = itertools.count(-1, -1)
+        self._fingerprint: list[int] = []
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def encode(self, prompt: Prompt, projector: Projector | None) -> list[Encoded]:
+        if not prompt.media:
+            self._recent.append({})
+            return []
+        if projector is None:
+            raise StateError("media needs a multimodal projector; none is open")
+        before = survey(projector)
+        if before.hooked or before.fingerprint != self._fingerprint:
+            self.forget()
+        known = {digest: found for earlier in self._recent for digest, found in earlier.items()}
+        digests = [(placed.media.kind, placed.media.digest) for placed in prompt.media]
+        for digest, placed in zip(digests, prompt.media, strict=True):
+            if digest not in known:
+                try:
+                    known[digest] = Encoded(projector.encode(placed.media), next(self._keys))
+                except AiliaError as error:
+                    raise type(error)(f"{placed.where}: {error}") from error
+        if not before.hooked:
+            self._recent.append({digest: known[digest] for digest in digests})
+        self._fingerprint = survey(projector).fingerprint  # a tower may have just been loaded
+        return [known[digest] for digest in digests]

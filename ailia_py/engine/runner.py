@@ -1,0 +1,86 @@
+"""Runs a flat batch of tokens through the model, replaying a captured step where it can."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ailia_kernels import Places, ops
+from ailia_py.models import Decoder, Step
+
+from .cache import KVCache
+
+__all__ = ["Chunk", "Runner"]
+
+Result = TypeVar("Result")
+
+_MOST_REPLAYED_TOKENS = 16  # beyond this, Python's share of a step is too small to matter
+
+
+class Chunk(NamedTuple):
+    """Tokens that continue one slot."""
+
+    slot: int
+    ids: list[int]
+    wanted: int  # how many of the last rows need logits
+    media: Tensor | None = None  # the embeddings that stand where an id is -1
+
+
+class Runner:
+    def __init__(self, model: Decoder, cache: KVCache) -> None:
+        self.model, self.cache = model, cache
+        self._replays: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
+
+    def forget_replays(self) -> None:
+        """They hold the addresses of the weights and of the cache."""
+        self._replays.clear()
+
+    def replay(self, name: str, function: Callable[..., Result], *inputs: Tensor) -> Result:
+        """`function(*inputs)`, captured once for each shape. The next call overwrites the result."""
+        key = (name, self.cache.capacity, *(tensor.shape for tensor in inputs))
+        if key in self._replays:
+            fixed, replay = self._replays[key]
+            for target, tensor in zip(fixed, inputs, strict=True):
+                target.copy_(tensor)
+            return replay()
+        fixed = [tensor.to(self.cache.device, copy=True) for tensor in inputs]
+        result, replay = ops.capture(lambda: function(*fixed), self.cache.device)
+        self._replays[key] = fixed, replay
+        return result
+
+    def run(self, chunks: Sequence[Chunk], may_replay: bool) -> tuple[Tensor, Tensor | None]:
+        """The logits and last hidden states of the wanted rows, in order. Extends the cache."""
+        rows: list[tuple[int, int, int, int]] = []
+        wanted: list[int] = []
+        for slot, ids, count, _ in chunks:
+            start = self.cache.lengths[slot]
+            rows += [(token, slot, p, p + 1) for p, token in enumerate(ids, start)]
+            wanted += range(len(rows) - count, len(rows))
+        capacity = self.cache.capacity
+        self.cache.reserve(max(row[-1] for row in rows))
+        if self.cache.capacity != capacity:
+            self.forget_replays()
+
+        table = torch.tensor(list(zip(*rows, strict=True)))
+        media = [chunk.media for chunk in chunks if chunk.media is not None]
+        if may_replay and not media and len(wanted) == len(rows) <= _MOST_REPLAYED_TOKENS:
+            result = self.replay("decode", self._forward, table)
+        else:
+            device = self.cache.device
+            kept = (
+                None
+                if len(wanted) == len(rows)
+                else torch.tensor(wanted, dtype=torch.long, device=device)
+            )
+            result = self._forward(table.to(device), kept, torch.cat(media) if media else None)
+        for chunk in chunks:
+            self.cache.lengths[chunk.slot] += len(chunk.ids)
+        return result
+
+    def _forward(
+        self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        ids, step = table[:1], Step(self.cache.layers, Places(*table[1:]), wanted)
+        embeddings = None if media is None else self.model.embed(ids, media)
+        return self.model(ids, step, embeddings=embeddings)[0], step.hidden

@@ -1,0 +1,130 @@
+"""Logits to a token: top-k, top-p, temperature, draw. The vocabulary is never sorted."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ailia_py.errors import BrokenFileError, InvalidInputError
+
+__all__ = ["Distribution", "Sampler", "Sampling", "largest"]
+
+_SHELF = 64  # logits whose maximum stands for them in the first round of `largest`
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are ailia's. A temperature of 0 or less is greedy; top_k 0 is no limit."""
+
+    top_k: int = 40
+    top_p: float = 0.9
+    temperature: float = 0.4
+    seed: int | None = 1234  # None for a new random stream
+    presence_penalty: float = 0.0  # both count generated tokens, as OpenAI's do
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.top_k, int) or self.top_k < 0:
+            raise InvalidInputError(f"top_k must be a whole number of 0 or more, not {self.top_k}")
+        if not 0 <= self.top_p <= 1:
+            raise InvalidInputError(f"top_p must be from 0 to 1, not {self.top_p}")
+        numbers = self.temperature, self.presence_penalty, self.frequency_penalty
+        if not all(map(math.isfinite, (*numbers, *self.logit_bias.values()))):
+            raise InvalidInputError("temperature, penalties and biases must be finite")
+
+
+class Distribution(NamedTuple):
+    ids: Tensor
+    probabilities: Tensor
+
+    def probability(self, token: int) -> float:
+        return float((self.probabilities * (self.ids == token)).sum())
+
+
+def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`logits.topk(count)`, which can only lie on the `count` shelves with the highest maxima."""
+    if len(logits) % _SHELF or count * _SHELF * 4 > len(logits):
+        values, ids = logits.topk(min(count, len(logits)))
+        return values, ids
+    shelves = logits.view(-1, _SHELF)
+    best = shelves.amax(1).topk(count, sorted=False).indices
+    values, places = shelves.index_select(0, best).view(-1).topk(count)
+    return values, best[places // _SHELF] * _SHELF + places % _SHELF
+
+
+class Sampler:
+    """Draws the tokens of one reply."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self.sampling = sampling
+        self._random = random.Random(sampling.seed)
+        self._counts: Counter[int] = Counter()
+
+    def __call__(self, logits: Tensor, allowed: Tensor | None = None) -> int:
+        return self.draw(self.distribution(logits, allowed))
+
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+
+    def distribution(self, logits: Tensor, allowed: Tensor | None = None) -> Distribution:
+        sampling, logits = self.sampling, self._adjusted(logits)
+        if allowed is not None:
+            logits = torch.where(allowed.to(logits.device), logits, -torch.inf)
+        if sampling.temperature <= 0:
+            values, ids = largest(logits, 1)
+            return Distribution(ids, values.softmax(0))
+        values, ids = self._candidates(logits)
+        return Distribution(
+            ids, ((values - values.max()) / max(sampling.temperature, 1e-30)).softmax(0)
+        )
+
+    def draw(self, distribution: Distribution) -> int:
+        totals = distribution.probabilities.cumsum(0, dtype=torch.float64)
+        index = torch.searchsorted(totals, totals[-1] * self._random.random(), right=True)
+        if (place := int(index)) == len(totals):
+            raise BrokenFileError("the model's logits are not numbers; its weights may be damaged")
+        return int(distribution.ids[place])
+
+    def verify(self, target: Distribution, draft: Distribution, token: int) -> int:
+        """Keep a drafted token or replace it, so that the result follows `target` exactly."""
+        if self._random.random() * draft.probability(token) < target.probability(token):
+            return token
+        drafted = draft.probabilities.new_zeros(int(max(draft.ids.max(), target.ids.max())) + 1)
+        drafted[draft.ids] = draft.probabilities
+        excess = (target.probabilities - drafted[target.ids]).clamp(min=0)
+        return self.draw(Distribution(target.ids, excess) if excess.sum() > 0 else target)
+
+    def _adjusted(self, logits: Tensor) -> Tensor:
+        sampling, changes = self.sampling, dict(self.sampling.logit_bias)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in self._counts.items():
+                penalty = sampling.presence_penalty + count * sampling.frequency_penalty
+                changes[token] = changes.get(token, 0) - penalty
+        if not changes:
+            return logits
+        ids = torch.tensor(list(changes), device=logits.device)
+        return logits.index_add(0, ids, logits.new_tensor(list(changes.values())))
+
+    def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        top_k, top_p = self.sampling.top_k, self.sampling.top_p
+        if top_k:
+            values, ids = largest(logits, top_k)
+            shares = values.softmax(0)
+        elif top_p == 1:
+            return logits, torch.arange(len(logits), device=logits.device)
+        else:
+            everything, count = logits.softmax(0), 256
+            values, ids = largest(logits, count)
+            while count < len(logits) and everything[ids].sum() < top_p:
+                count *= 16
+                values, ids = largest(logits, count)
+            shares = everything[ids]
+        if top_p < 1:  # a token stays while those before it hold less than top_p
+            values[1:].masked_fill_(shares.cumsum(0)[:-1] >= top_p, -torch.inf)
+        return values, ids

@@ -1,0 +1,126 @@
+"""Continuous batching: which tokens of which replies run in the next step."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from ailia_py.models import Decoder
+from ailia_py.models.survey import survey
+
+from .cache import KVCache
+from .generation import Draft, Generation
+from .runner import Chunk, Runner
+from .speculation import Drafter
+
+__all__ = ["Scheduler"]
+
+_CHUNK_BESIDE_DECODING = 4  # a prefill takes this fraction of a chunk while others wait for tokens
+
+
+@dataclass
+class _Slot:
+    index: int
+    owner: Generation | None = None
+    keys: list[int] = field(default_factory=list)  # what the cache's rows were computed from
+    last_used: int = 0
+
+    @property
+    def busy(self) -> bool:
+        return self.owner is not None and self.owner.finish is None
+
+
+class Scheduler:
+    def __init__(self, model: Decoder, n_ctx: int, slots: int, chunk: int) -> None:
+        self.model, self.chunk = model, chunk
+        self.runner = Runner(model, KVCache(model, n_ctx, slots))
+        self.drafter: Drafter | None = None
+        self.waiting: deque[Generation] = deque()
+        self._slots = [_Slot(index) for index in range(slots)]
+        self._clock = count(1)
+        self._fingerprints: list[list[int]] = []
+
+    @property
+    def running(self) -> list[Generation]:
+        return [slot.owner for slot in self._slots if slot.owner and slot.busy]
+
+    def clear(self) -> None:
+        """Empty the cache. Running replies compute theirs again."""
+        self.runner = Runner(
+            self.model, KVCache(self.model, self.runner.cache.n_ctx, len(self._slots))
+        )
+        for slot in self._slots:
+            slot.keys = []
+
+    def step(self) -> None:
+        found = [survey(self.model), *([survey(self.drafter.assistant)] if self.drafter else [])]
+        if (fingerprints := [each.fingerprint for each in found]) != self._fingerprints:
+            self.clear()
+            self._fingerprints = fingerprints
+        hooked, may_replay = found[0].hooked, all(each.fusable for each in found)
+        self._admit(reuse=not hooked)
+        if not (plan := self._plan(may_replay)):
+            return
+        for slot, *_ in plan:
+            if hooked:  # a hook may edit what is cached, so no later prompt may reuse it
+                slot.keys = []
+        cache = self.runner.cache
+        starts = list(cache.lengths)
+        logits, hidden = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay)
+        row = 0
+        for slot, generation, chunk, drafts in plan:
+            if chunk.wanted:
+                kept = generation.advance(logits[row : row + chunk.wanted], drafts)
+                cache.lengths[slot.index] -= len(drafts) - kept
+                if self.drafter is not None and hidden is not None:
+                    generation.hidden = hidden[row + kept].clone()
+                row += chunk.wanted
+            if not hooked and len(slot.keys) == starts[slot.index]:
+                slot.keys += generation.keys[len(slot.keys) : cache.lengths[slot.index]]
+
+    def _admit(self, reuse: bool) -> None:
+        for slot in self._slots:
+            if not slot.busy:
+                slot.owner = None
+        self.waiting = deque(each for each in self.waiting if each.finish is None)
+        while self.waiting and (free := [slot for slot in self._slots if slot.owner is None]):
+            generation = self.waiting.popleft()
+            # The last token always runs, because its logits are needed.
+            prefix = generation.keys[:-1] if reuse else []
+            shared = [_shared_length(slot.keys, prefix) for slot in self._slots]
+            source = max(self._slots, key=lambda slot: (shared[slot.index], slot.owner is None))
+            length = shared[source.index]
+            # Sharing only a system prompt is no reason to overwrite another conversation.
+            continues = source.owner is None and 2 * length > len(source.keys)
+            slot = source if continues else min(free, key=lambda slot: slot.last_used)
+            slot.keys = []
+            self.runner.cache.copy(source.index, slot.index, length)
+            slot.keys, slot.owner, slot.last_used = prefix[:length], generation, next(self._clock)
+            generation.cached_tokens = length
+
+    def _plan(self, may_replay: bool) -> list[tuple[_Slot, Generation, Chunk, list[Draft]]]:
+        lengths = self.runner.cache.lengths
+        oldest_first = sorted(self._slots, key=lambda slot: slot.last_used)
+        active = [(slot, slot.owner) for slot in oldest_first if slot.owner is not None]
+        decoding = [len(owner.keys) - lengths[slot.index] == 1 for slot, owner in active]
+        budget = max(1, self.chunk // _CHUNK_BESIDE_DECODING) if any(decoding) else self.chunk
+        plan = []
+        for (slot, generation), decodes in zip(active, decoding, strict=True):
+            start, drafts = lengths[slot.index], []
+            stop = start + 1 if decodes else min(len(generation.keys), start + budget)
+            if not decodes:
+                budget -= stop - start
+            elif self.drafter is not None and start:
+                drafts = self.drafter.draft(
+                    self.runner, generation, slot.index, self.chunk, may_replay
+                )
+            if stop > start:
+                ids, media = generation.inputs(start, stop)
+                ids += [draft.token for draft in drafts]
+                wanted = 1 + len(drafts) if stop == len(generation.keys) else 0
+                plan.append((slot, generation, Chunk(slot.index, ids, wanted, media), drafts))
+        return plan
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
