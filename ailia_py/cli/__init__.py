@@ -1,0 +1,93 @@
+"""The `ailia-py` program: its table of commands, and the one place that reports their errors.
+
+A command is a typer function named `command` in its own module, and its docstring is its help.
+It imports PyTorch inside that function, so that `--help` answers at once. It fails by raising an
+`AiliaError`, or with a status of its choice by raising `typer.Exit`.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from .terminal import describe, note
+
+__all__ = ["COMMANDS", "execute", "main"]
+
+# A module may also define SETTINGS: more arguments for `typer.Typer.command`.
+COMMANDS = {
+    "run": "run",
+}
+
+_INTERRUPTED = 128 + signal.SIGINT
+_PIPE_CLOSED = 141  # what a shell reports for SIGPIPE
+
+
+def main() -> NoReturn:
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit status."""
+    try:
+        status = _invoke(list(arguments) or ["--help"])
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        note("ailia-py: interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader has all it wants. Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except typer.TyperException as error:
+        note(f"ailia-py: {' '.join(error.format_message().split())} (see --help)")
+        return 2
+    except Exception as error:
+        if (cause := describe(error)) is None:
+            raise  # a fault of ours, for which the traceback is the useful report
+        note(f"ailia-py: {cause}")
+        return 1
+
+
+def _invoke(arguments: list[str]) -> int:
+    program = typer.main.get_command(_app(arguments[:1] if arguments[0] in COMMANDS else COMMANDS))
+    try:
+        with program.make_context("ailia-py", arguments) as context:
+            program.invoke(context)
+    except typer.Exit as ending:
+        return ending.exit_code
+    return 0
+
+
+def _app(names: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_program)
+    for name in names:
+        module = import_module(f"{__name__}.{COMMANDS[name]}")
+        app.command(name, **getattr(module, "SETTINGS", {}))(module.command)
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ailia-py {version('ailia-py')}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Run GGUF language models, with images and audio, on PyTorch."""

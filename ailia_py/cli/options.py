@@ -1,0 +1,163 @@
+"""The options that every command which loads a model shares, declared once.
+
+@with_model_options()
+def command(options: ModelOptions, port: Annotated[int, Option(help="...")] = 8080) -> None:
+    engine = options.engine(parallel=4, find_projector=True)
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from ailia_loaders.text_file import read_text
+from ailia_py.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Engine, Sampling
+    from ailia_py.models import Decoder
+
+__all__ = ["SAMPLING_OPTIONS", "SOURCE_HELP", "ModelOptions", "with_model_options"]
+
+Command = Callable[..., None]
+
+SOURCE_HELP = "A GGUF file, `owner/repo:TYPE` on the hub, or a safetensors repository or folder."
+SAMPLING_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+_model = functools.partial(Option, rich_help_panel="Model")
+_sampling = functools.partial(Option, rich_help_panel="Sampling")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Plain values, so that another process can be sent them and load the same engine."""
+
+    model: Annotated[str, _model("--model", "-m", metavar="SOURCE", help=SOURCE_HELP)]
+    mmproj: Annotated[
+        str | None,
+        _model(metavar="SOURCE", help="The projector, unless one comes with the model's source."),
+    ] = None
+    device: Annotated[
+        str | None, _model(help="cpu, cuda or cuda:N. By default CUDA, where it is present.")
+    ] = None
+    weights: Annotated[
+        Literal["packed", "float32", "bfloat16"], _model(help="How weights are held in memory.")
+    ] = "packed"
+    n_ctx: Annotated[int, _model(min=0, help="Tokens of context. 0 is the model's own.")] = 0
+    threads: Annotated[int, _model(min=0, help="CPU threads. 0 is automatic.")] = 0
+    mtp: Annotated[
+        str | None, _model(metavar="SOURCE", help="An MTP assistant, for speculative decoding.")
+    ] = None
+    n_draft: Annotated[int, _model(min=1, help="Tokens that the assistant drafts a step.")] = 3
+    lora: Annotated[
+        str | None, _model(metavar="PATH", help="A LoRA adapter: a PEFT folder or a GGUF file.")
+    ] = None
+    image_tokens: Annotated[
+        int | None, _model(min=1, help="The most tokens for one image. Fewer are faster.")
+    ] = None
+    chat_template: Annotated[
+        str | None, _model(metavar="FILE", help="A Jinja template in place of the model's own.")
+    ] = None
+    thinking: Annotated[
+        bool, _model("--thinking", help="Let the model think before it answers.")
+    ] = False
+
+    temperature: Annotated[float, _sampling(help="0 always takes the likeliest token.")] = 0.4
+    top_k: Annotated[int, _sampling(min=0, help="Draw from this many tokens. 0 is all.")] = 40
+    top_p: Annotated[
+        float, _sampling(min=0, max=1, help="Draw from tokens that hold this much probability.")
+    ] = 0.9
+    seed: Annotated[int, _sampling(help="Of the random draws. -1 is new each time.")] = 1234
+    presence_penalty: Annotated[
+        float, _sampling(help="Taken from the logit of each token that the reply has used.")
+    ] = 0.0
+    frequency_penalty: Annotated[float, _sampling(help="The same, once for every use.")] = 0.0
+
+    def sampling(self) -> "Sampling":
+        from ailia_py.engine import Sampling
+
+        values = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
+        return Sampling(**values | {"seed": None if self.seed == -1 else self.seed})
+
+    def load_model(self) -> "Decoder":
+        """The decoder alone, with its adapter."""
+        from ailia_py.models import load_model
+
+        model = load_model(self.model, self.device, self.weights)
+        if self.lora is not None:
+            from ailia_py.research import load_lora
+
+            load_lora(model, Path(self.lora).expanduser())
+        return model
+
+    def engine(self, parallel: int = 1, find_projector: bool = False) -> "Engine":
+        """`--mmproj` is always opened; the source's own projector only with `find_projector`."""
+        from ailia_py.engine import Engine
+
+        self.sampling()  # a bad value is reported before the model loads
+        template = None if self.chat_template is None else read_text(self.chat_template)
+        engine = Engine(
+            self.load_model(),
+            n_ctx=self.n_ctx,
+            parallel=parallel,
+            threads=self.threads,
+            chat_template=template,
+        )
+        if self.mtp is not None:
+            engine.load_assistant(self.mtp, self.n_draft)
+        if find_projector or self.mmproj is not None:
+            self.open_projector(engine)
+        return engine
+
+    def open_projector(self, engine: "Engine") -> None:
+        """Give the engine its projector, fetched or converted if need be, where there is one."""
+        from ailia_loaders.sources import find_projector
+        from ailia_py.projectors import load_projector
+
+        if engine.projector is None and (source := self.mmproj or find_projector(self.model)):
+            engine.projector = load_projector(source, self.device, self.weights, self.image_tokens)
+
+    def require_projector(self, engine: "Engine") -> None:
+        self.open_projector(engine)
+        if engine.projector is None:
+            raise InvalidInputError(
+                f"images and audio need a projector, and none comes with {self.model}: "
+                "name one with --mmproj"
+            )
+
+
+def with_model_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Spread a command's `options: ModelOptions` parameter into one option for each field.
+
+    The fields named in `without` are not offered, and keep their defaults.
+    """
+    shared = {
+        name: parameter
+        for name, parameter in inspect.signature(ModelOptions).parameters.items()
+        if name not in without
+    }
+
+    def decorate(command: Command) -> Command:
+        def spread(**arguments: Any) -> None:
+            options = ModelOptions(**{name: arguments.pop(name) for name in shared})
+            command(options=options, **arguments)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+        spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        spread.__annotations__ = {p.name: p.annotation for p in parameters}
+        spread.__doc__ = command.__doc__
+        return spread
+
+    return decorate

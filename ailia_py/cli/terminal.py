@@ -1,0 +1,47 @@
+"""What the commands show besides their results. No text is ever read as markup."""
+
+import re
+import sys
+
+from rich.console import Console
+
+from ailia_py.errors import AiliaError
+
+__all__ = ["console", "describe", "note", "printable", "size"]
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# PyTorch raises a plain RuntimeError for the CPU's memory.
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|bad_alloc", re.IGNORECASE)
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str) -> str:
+    """Text whose control characters are spelled out, so that it cannot command a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    """One line on stderr."""
+    print(printable(" ".join(text.splitlines())), file=sys.stderr, flush=True)
+
+
+def describe(error: Exception) -> str | None:
+    """The cause of an error that the user can act on; None for any other."""
+    if isinstance(error, AiliaError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    ):
+        return "out of memory; try a smaller model, --weights packed, or a lower --n-ctx"
+    return None
+
+
+def size(n_bytes: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if n_bytes < 1024:
+            return f"{n_bytes:.4g} {unit}"
+        n_bytes /= 1024
+    return f"{n_bytes:,.2f} GiB"
