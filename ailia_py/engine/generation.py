@@ -56,9 +56,9 @@ class Generation:
         self.hidden: Tensor | None = None  # at the position before the newest token
         # The whole sequence, where a negative number stands for one media item's content.
         self.keys = list(prompt.ids)
-        self._media = list(zip(prompt.media, media, strict=True))
-        for placed, encoded in self._media:
-            for position in placed.positions:
+        self._media = list(zip((each.positions for each in prompt.media), media, strict=True))
+        for positions, encoded in self._media:
+            for position in positions:
                 self.keys[position] = encoded.key
         self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
         self._max_tokens, self._n_ctx = max_tokens, n_ctx
@@ -72,10 +72,8 @@ class Generation:
     def inputs(self, start: int, stop: int) -> tuple[list[int], Tensor | None]:
         """A stretch of the sequence as ids, and the embeddings of the media in it."""
         pieces = [
-            encoded.embeddings[
-                bisect_left(placed.positions, start) : bisect_left(placed.positions, stop)
-            ]
-            for placed, encoded in self._media
+            encoded.embeddings[bisect_left(positions, start) : bisect_left(positions, stop)]
+            for positions, encoded in self._media
         ]
         ids = [max(key, -1) for key in self.keys[start:stop]]
         return ids, torch.cat(pieces) if any(map(len, pieces)) else None
