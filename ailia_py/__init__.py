@@ -6,19 +6,29 @@ Each name is imported when it is first used, so that `ailia-py --help` does not 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import status as _status
+
 if TYPE_CHECKING:
+    from .capi.structs import AILIALLMChatMessage as AILIALLMChatMessage
+    from .capi.structs import AILIALLMMediaData as AILIALLMMediaData
+    from .capi.structs import AILIALLMMultimodalChatMessage as AILIALLMMultimodalChatMessage
     from .engine import Engine as Engine
     from .engine import KVCache as KVCache
     from .engine import Sampling as Sampling
     from .errors import AiliaError as AiliaError
+    from .llm import AiliaLLM as AiliaLLM
     from .models import load_model as load_model
     from .projectors import load_projector as load_projector
+    from .status import AiliaLLMError as AiliaLLMError
 
 _EXPORTS = {
+    "capi.structs": ["AILIALLMChatMessage", "AILIALLMMediaData", "AILIALLMMultimodalChatMessage"],
     "engine": ["Engine", "KVCache", "Sampling"],
     "errors": ["AiliaError"],
+    "llm": ["AiliaLLM"],
     "models": ["load_model"],
     "projectors": ["load_projector"],
+    "status": ["AiliaLLMError", *(f"AILIA_LLM_STATUS_{each.name}" for each in _status.Status)],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
