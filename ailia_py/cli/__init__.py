@@ -21,6 +21,7 @@ __all__ = ["COMMANDS", "execute", "main"]
 # A module may also define SETTINGS: more arguments for `typer.Typer.command`.
 COMMANDS = {
     "run": "run",
+    "inspect": "inspect",
 }
 
 _INTERRUPTED = 128 + signal.SIGINT

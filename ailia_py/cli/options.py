@@ -20,6 +20,7 @@ from ailia_py.errors import InvalidInputError
 if TYPE_CHECKING:
     from ailia_py.engine import Engine, Sampling
     from ailia_py.models import Decoder
+    from ailia_py.projectors import Projector
 
 __all__ = ["SAMPLING_OPTIONS", "SOURCE_HELP", "ModelOptions", "with_model_options"]
 
@@ -128,13 +129,14 @@ class ModelOptions:
         if engine.projector is None and (source := self.mmproj or find_projector(self.model)):
             engine.projector = load_projector(source, self.device, self.weights, self.image_tokens)
 
-    def require_projector(self, engine: "Engine") -> None:
+    def require_projector(self, engine: "Engine") -> "Projector":
         self.open_projector(engine)
         if engine.projector is None:
             raise InvalidInputError(
                 f"images and audio need a projector, and none comes with {self.model}: "
                 "name one with --mmproj"
             )
+        return engine.projector
 
 
 def with_model_options(without: Collection[str] = ()) -> Callable[[Command], Command]:

@@ -2,12 +2,15 @@
 
 import re
 import sys
+from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 from ailia_py.errors import AiliaError
 
-__all__ = ["console", "describe", "note", "printable", "size"]
+__all__ = ["console", "describe", "note", "print_table", "printable", "size"]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # PyTorch raises a plain RuntimeError for the CPU's memory.
@@ -26,6 +29,24 @@ def printable(text: str) -> str:
 def note(text: str) -> None:
     """One line on stderr."""
     print(printable(" ".join(text.splitlines())), file=sys.stderr, flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], right: int = 0) -> None:
+    """A table on stdout, whose last `right` columns hold numbers. No cell is ever cut short."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, heading in enumerate(headings):
+        is_number = index >= len(headings) - right
+        table.add_column(
+            printable(heading), justify="right" if is_number else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*map(printable, row))
+    screen = console()
+    if not screen.is_terminal:
+        screen.width = 10_000  # one row to a line, for grep
+    with screen.capture() as captured:  # by itself, rich would end the program on a closed pipe
+        screen.print(table)
+    print("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
 def describe(error: Exception) -> str | None:

@@ -1,0 +1,102 @@
+"""Whether a GGUF file would load, and in how much memory, judged from its header alone."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ailia_kernels import FORMATS
+from ailia_kernels.reference import FLOAT_TYPES
+from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_py.errors import AiliaError, UnsupportedError
+from ailia_py.models import ARCHITECTURES, read_config
+from ailia_py.models.config import Hyperparameters
+from ailia_py.models.gemma4 import read_layers
+from ailia_py.models.layers import PackedEmbedding
+from ailia_py.models.weights import Shape, Weights
+from ailia_py.projectors import Projector
+
+__all__ = ["Assessment", "assess"]
+
+
+@dataclass
+class Assessment:
+    kind: str = "model"
+    problem: str | None = None  # why it would not load
+    weight_bytes: dict[str, int] = field(default_factory=dict)  # for each --weights
+    mapped_bytes: int = 0  # of the tables that are read by row
+    cache_bytes_per_token: int = 0  # in 16 bits
+    context_length: int = 0
+
+
+@dataclass(frozen=True)
+class _Rehearsal(Weights):
+    """Checks and lists the tensors that a model asks for, and reads none."""
+
+    used: set[TensorInfo] = field(default_factory=set)
+    mapped: set[TensorInfo] = field(default_factory=set)
+
+    def info(self, name: str, shape: Shape | None = None) -> TensorInfo:
+        info = super().info(name, shape)
+        self.used.add(self.file.tensors[info.name])  # `info` may be a part of it
+        return info
+
+    def tensor(
+        self, name: str, dtype: torch.dtype | None = None, shape: Shape | None = None
+    ) -> Tensor:
+        return torch.ones(()).expand(self.info(name, shape).shape)
+
+    def mapped_table(self, name: str, shape: Shape) -> PackedEmbedding:
+        self.mapped.add(self.info(f"{name}.weight", shape))
+        return super().mapped_table(name, shape)
+
+
+def assess(file: GGUFFile) -> Assessment:
+    found, weights = Assessment(), _Rehearsal(file, "float32", torch.device("cpu"))
+    try:
+        _rehearse(weights, found)
+    except AiliaError as error:
+        found.problem = str(error)
+    # A model may leave some tensors unread. Any other file is counted whole.
+    used = weights.used if found.cache_bytes_per_token else set(file.tensors.values())
+    held = used - weights.mapped
+    values = sum(math.prod(tensor.shape) for tensor in held)
+    packed = sum(map(_packed_bytes, held))
+    found.weight_bytes = {"packed": packed, "bfloat16": 2 * values, "float32": 4 * values}
+    found.mapped_bytes = sum(tensor.n_bytes for tensor in weights.mapped)
+    return found
+
+
+def _rehearse(weights: _Rehearsal, found: Assessment) -> None:
+    file = weights.file
+    architecture = str(file.require("general.architecture"))
+    if architecture == "clip":
+        found.kind = "projector"
+        projector = Projector(weights)
+        towers = ["images"] * projector.has_vision + ["audio"] * projector.has_audio
+        found.kind += f" for {' and '.join(towers)}, for models {projector.width} wide (--mmproj)"
+    elif file.metadata.get("general.type") == "adapter":
+        found.kind = f"adapter for {architecture} models (--lora)"
+        if (kind := file.require("adapter.type")) != "lora":
+            raise UnsupportedError(f"the adapter's type is {kind!r:.60}, not 'lora'")
+    elif architecture == "gemma4-assistant":
+        found.kind = "MTP assistant"
+        keys = Hyperparameters(file)
+        keys.config(read_layers(keys, {True: 0, False: 0}, owners=0))
+        found.kind += f" for gemma4 models {keys.count('embedding_length_out')} wide (--mtp)"
+        for name in file.tensors:
+            weights.info(name)
+    else:
+        found.kind = f"{architecture} model"
+        config = read_config(file)
+        found.kind += f", {len(config.layers)} layers, {config.width} wide"
+        ARCHITECTURES[architecture](Hyperparameters(file), weights)
+        found.cache_bytes_per_token = 2 * config.cached_values_per_token
+        found.context_length = config.context_length
+
+
+def _packed_bytes(tensor: TensorInfo) -> int:
+    """Types that have no kernel are held as bfloat16."""
+    kept = tensor.type in FORMATS or tensor.type in FLOAT_TYPES
+    return tensor.n_bytes if kept else 2 * math.prod(tensor.shape)

@@ -1,0 +1,108 @@
+"""A history, and its answers streamed to the terminal: the answer on stdout, the rest on stderr."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from ailia_loaders.media import Media
+from ailia_py.chat import Content, Event, Message, Reasoning
+from ailia_py.engine import Generation
+from ailia_py.errors import ContextFullError
+
+from .options import ModelOptions
+from .terminal import console, note, printable
+
+__all__ = ["Conversation"]
+
+
+class Conversation:
+    def __init__(self, options: ModelOptions, system: str, max_tokens: int | None) -> None:
+        self.engine = options.engine()
+        self.system = system
+        self.history: list[Message] = []  # questions and answers, in pairs
+        self.attached: list[Media] = []  # for the next question
+        self._options, self._max_tokens = options, max_tokens
+        if options.thinking and not self.engine.chat.supports_thinking:
+            note("This model has no way to think apart from its answer.")
+
+    def attach(self, media: Media) -> None:
+        self._options.require_projector(self.engine).layout(media)  # refuses a kind it cannot take
+        self.attached.append(media)
+
+    def ask(self, text: str) -> None:
+        """Show the answer. The history gains the question once any of its answer has arrived."""
+        media, self.attached = self.attached, []
+        images = [item for item in media if item.kind == "image"]
+        sounds = [item for item in media if item.kind == "audio"]
+        question = Message("user", (*images, *([text] if text else []), *sounds))
+        system = [Message("system", (self.system,), parse_special=True)] if self.system else []
+        engine, options = self.engine, self._options
+        prompt = engine.prompt([*system, *self.history, question], thinking=options.thinking)
+        parser, screen = engine.chat.parser(prompt), _Screen()
+
+        started = time.perf_counter()
+        generation = engine.submit(prompt, options.sampling(), max_tokens=self._max_tokens)
+        encoded, arrivals = time.perf_counter(), []
+        try:
+            for token in engine.stream(generation):
+                arrivals.append(time.perf_counter())
+                screen.show(parser.feed(token))
+            screen.show(parser.finish())
+        finally:
+            engine.cancel(generation)
+            if arrivals:
+                reply = parser.partial_reply()
+                self.history += [question, Message("assistant", reply.parts, reply.reasoning)]
+            screen.end_line()
+
+        arrivals = arrivals or [time.perf_counter()]
+        speeds = [f"media: {encoded - started:.1f} s"] if media else []
+        speeds += _speeds(generation, arrivals[0] - encoded, arrivals[-1] - arrivals[0])
+        console(stderr=True).print(" | ".join(speeds), style="dim", soft_wrap=True)
+        if generation.finish == "context":
+            raise ContextFullError(
+                f"the answer was cut off: it filled {engine.n_ctx:,} tokens of context"
+            )
+
+
+class _Screen:
+    def __init__(self) -> None:
+        self._stderr = console(stderr=True)
+        self._kind: type[Event] | None = None  # of the line that is open
+
+    def show(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if not isinstance(event, Content | Reasoning):
+                continue
+            if type(event) is not self._kind:
+                self.end_line()
+                self._kind = type(event)
+                if isinstance(event, Reasoning):
+                    self._write("Thinking: ")
+            self._write(event.text)
+
+    def end_line(self) -> None:
+        if self._kind is not None:
+            self._write("\n\n" if self._kind is Reasoning else "\n")
+        self._kind = None
+
+    def _write(self, text: str) -> None:
+        if self._kind is Reasoning:
+            self._stderr.out(printable(text), style="dim italic", end="")
+        else:
+            print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _speeds(generation: Generation, prefill_seconds: float, decode_seconds: float) -> list[str]:
+    new, count = len(generation.prompt.ids) - generation.cached_tokens, len(generation.tokens)
+    prompt = f"prompt: {new:,} tokens, {new / prefill_seconds:,.1f} tokens/s"
+    if generation.cached_tokens:
+        prompt += f", after {generation.cached_tokens:,} cached"
+    answer = f"answer: {count:,} tokens"
+    if decode_seconds:  # the first token came with the prompt
+        answer += f", {(count - 1) / decode_seconds:,.1f} tokens/s"
+    if generation.drafted:
+        answer += f", {generation.accepted / generation.drafted:.0%} of drafts kept"
+    if generation.finish == "length":
+        answer += ", stopped by --max-tokens"
+    return [prompt, answer]

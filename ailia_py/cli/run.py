@@ -1,0 +1,61 @@
+"""`ailia-py run`: one answer, or a chat."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ailia_loaders.text_file import MAX_TEXT_BYTES, decode_text
+from ailia_py.errors import InvalidInputError
+
+from .options import ModelOptions, with_model_options
+
+__all__ = ["command"]
+
+
+@with_model_options()
+def command(
+    options: ModelOptions,
+    prompt: Annotated[
+        list[str] | None,
+        Argument(help="Standard input, if that is piped. Beside other text, `-` stands for it."),
+    ] = None,
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Goes before the text. Repeatable.")
+    ] = None,
+    audio: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Goes after the text. Repeatable.")
+    ] = None,
+    system: Annotated[str, Option(metavar="TEXT", help="A system prompt.")] = "",
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="The longest answer, with its thinking.")
+    ] = None,
+) -> None:
+    """Answer a prompt on stdout, or chat when there is none."""
+    chatting = prompt is None and sys.stdin.isatty()
+    text = "" if chatting else _prompt_text(prompt or ["-"])
+    if not (chatting or text or image or audio):
+        raise InvalidInputError("the prompt is empty; give one, or start a chat in a terminal")
+
+    from ailia_loaders.media import open_audio, open_image
+
+    from .chat import Chat
+    from .conversation import Conversation
+
+    media = [*map(open_image, image or ()), *map(open_audio, audio or ())]
+    conversation = Conversation(options, system, max_tokens)
+    for item in media:
+        conversation.attach(item)
+    if chatting:
+        Chat(conversation).run()
+    else:
+        conversation.ask(text)
+
+
+def _prompt_text(words: list[str]) -> str:
+    if words.count("-") != 1 or (len(words) > 1 and sys.stdin.isatty()):
+        return " ".join(words).strip()
+    at = words.index("-")
+    piped = decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "standard input")
+    pieces = " ".join(words[:at]), piped.rstrip(), " ".join(words[at + 1 :])
+    return "\n\n".join(filter(None, pieces))
