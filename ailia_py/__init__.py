@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .capi.structs import AILIALLMChatMessage as AILIALLMChatMessage
     from .capi.structs import AILIALLMMediaData as AILIALLMMediaData
     from .capi.structs import AILIALLMMultimodalChatMessage as AILIALLMMultimodalChatMessage
+    from .drop_in import install_drop_in as install_drop_in
     from .engine import Engine as Engine
     from .engine import KVCache as KVCache
     from .engine import Sampling as Sampling
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "capi.structs": ["AILIALLMChatMessage", "AILIALLMMediaData", "AILIALLMMultimodalChatMessage"],
+    "drop_in": ["install_drop_in"],
     "engine": ["Engine", "KVCache", "Sampling"],
     "errors": ["AiliaError"],
     "llm": ["AiliaLLM"],

@@ -61,6 +61,9 @@ class Session:
         self.error_detail = "" if lasting else self._lasting_detail
         try:
             yield self
+        except KeyboardInterrupt:
+            self.error_detail = "the call was interrupted"
+            raise
         except Exception as error:
             status = status_of(error)
             kind = "" if isinstance(error, AiliaError) else f"{type(error).__name__}: "

@@ -22,6 +22,8 @@ __all__ = ["COMMANDS", "execute", "main"]
 COMMANDS = {
     "run": "run",
     "inspect": "inspect",
+    "exec": "exec_script",
+    "build-c-library": "build_c_library",
 }
 
 _INTERRUPTED = 128 + signal.SIGINT

@@ -1,0 +1,20 @@
+"""`ailia-py build-c-library`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+__all__ = ["command"]
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")],
+) -> None:
+    """Write libailia_llm.so and ailia_llm.h, for C, C++ and C# programs. Needs a C compiler.
+
+    The library runs this Python environment, so build it again if that moves.
+    """
+    from ailia_py.capi.library import build_library
+
+    print(*build_library(folder), sep="\n")
