@@ -7,10 +7,10 @@ from functools import cache, partial, reduce
 
 from llvmlite import binding, ir
 
-from .language import F32, I8, I16, I32, LANES, Value, vector
+from .language import F32, I8, I16, I32, LANES, Pointer, Value, vector
 
 # Adds to each int32 lane the products of unsigned weight bytes and signed activation bytes.
-Dot = Callable[[Value, Sequence[Value], Sequence[Value], int], Value]
+Dot = Callable[[Value, Sequence[Value], Sequence[Value]], Value]
 
 
 def _by_register(lanes: int, operation: Callable[..., Value], *operands: Value) -> Value:
@@ -26,7 +26,7 @@ def _by_register(lanes: int, operation: Callable[..., Value], *operands: Value) 
 
 
 def _four_byte_dot(
-    name: str, lanes: int, total: Value, codes: Sequence[Value], xs: Sequence[Value], _: int
+    name: str, lanes: int, total: Value, codes: Sequence[Value], xs: Sequence[Value]
 ) -> Value:
     def instruction(total: Value, code: Value, x: Value) -> Value:
         if "sdot" in name:
@@ -44,7 +44,6 @@ def _pairwise_dot(
     total: Value,
     codes: Sequence[Value],
     xs: Sequence[Value],
-    bits: int,
 ) -> Value:
     k, shorts = total.k, vector(I16, 2 * lanes)
 
@@ -55,13 +54,10 @@ def _pairwise_dot(
         return k.call(names[1], vector(I32, lanes), reduce(Value.__add__, pairs), ones)
 
     operands = [operand for pair in zip(codes, xs, strict=True) for operand in pair]
-    run = 2 * (32767 // (2 * 127 * (2**bits - 1)))  # as many as an int16 can sum
-    for start in range(0, len(operands), run):
-        total += _by_register(lanes, instructions, *operands[start : start + run])
-    return total
+    return total + _by_register(lanes, instructions, *operands)
 
 
-def _portable_dot(total: Value, codes: Sequence[Value], xs: Sequence[Value], _: int) -> Value:
+def _portable_dot(total: Value, codes: Sequence[Value], xs: Sequence[Value]) -> Value:
     for code, x in zip(codes, xs, strict=True):
         code, x = code.view(I16, 2 * LANES), x.view(I16, 2 * LANES)
         pairs = ((code & 255) * (x << 8 >> 8) + (code >> 8) * (x >> 8)).view(I32, LANES)
@@ -77,13 +73,32 @@ class InstructionSet:
     rows: int  # of activations whose sums fit in the registers
     registers: int  # vectors of 16 floats that a loop may keep
     code_bits: int = 7  # the widest weight that the dot product takes
+    sums_in_int16: bool = False
     native_half: bool = True
 
-    def dot(self, total: Value, codes: Sequence[Value], xs: Sequence[Value], bits: int) -> Value:
-        if bits <= self.code_bits:
-            return self.dot_product(total, codes, xs, bits)
-        high = self.dot_product(total.k.zeros(I32), [c >> 4 & 0x0F0F0F0F for c in codes], xs, 4)
-        return self.dot_product(total + (high << 4), [c & 0x0F0F0F0F for c in codes], xs, 4)
+    def dot(
+        self, totals: list[Value], codes: Sequence[Value], rows: Sequence[Pointer], bits: int
+    ) -> list[Value]:
+        """Add to each total the dot product of the codes with its row's words of activations."""
+        if bits > self.code_bits:
+            zeros = [total.k.zeros(I32) for total in totals]
+            highs = self.dot(zeros, [code >> 4 & 0x0F0F0F0F for code in codes], rows, 4)
+            totals = [total + (high << 4) for total, high in zip(totals, highs, strict=True)]
+            return self.dot(totals, [code & 0x0F0F0F0F for code in codes], rows, 4)
+        run = 32767 // (2 * 127 * (2**bits - 1)) if self.sums_in_int16 else 1
+        if len(rows) == 1 and len(codes) > 4 and not self.sums_in_int16:
+            half = len(codes) // 2  # two chains of additions, which can overlap
+            [first] = self.dot(totals, codes[:half], rows, bits)
+            [second] = self.dot([first.k.zeros(I32)], codes[half:], [rows[0] + half], bits)
+            return [first + second]
+        # The rows take turns, so that no instruction waits for the one before it.
+        for start in range(0, len(codes), run):
+            words = range(start, min(start + run, len(codes)))
+            totals = [
+                self.dot_product(total, [codes[i] for i in words], [x[i].splat() for i in words])
+                for total, x in zip(totals, rows, strict=True)
+            ]
+        return totals
 
     def widen_half(self, bits: Value) -> Value:
         if self.native_half:
@@ -114,9 +129,9 @@ INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
         InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), _VNNI_512, 8, 16, code_bits=8),
-        InstructionSet("avx512", _AVX512, _PAIRS_512, 8, 16),
+        InstructionSet("avx512", _AVX512, _PAIRS_512, 8, 16, sums_in_int16=True),
         InstructionSet("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, 4, 4, code_bits=8),
-        InstructionSet("avx2", _AVX2, _PAIRS_256, 4, 4),
+        InstructionSet("avx2", _AVX2, _PAIRS_256, 4, 4, sums_in_int16=True),
         InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4),
         InstructionSet("portable", (), _portable_dot, 2, 2, native_half=False),
     )

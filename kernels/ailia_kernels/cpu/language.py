@@ -209,6 +209,10 @@ class Builder:
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return Value(self, self.ir.call(function, operands))
 
+    def forget_loads(self) -> None:
+        """Make LLVM read memory again after this point, instead of spilling what it has read."""
+        self.ir.fence("seq_cst", "singlethread")
+
     def allocate(self, type: ir.Type) -> ir.Value:
         with self.ir.goto_entry_block():
             slot = self.ir.alloca(type)

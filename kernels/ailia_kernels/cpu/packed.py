@@ -8,11 +8,12 @@ from ..operands import TILE_ROWS
 from .language import I8, I32, LANES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
 
-# 32 activations become a record: their int8 codes, the scale, the sum of the dequantized
-# values, and the negated sums of the codes (first half, second half, all).
+# 32 activations become a record: their int8 codes, the scale, the sum of the dequantized values,
+# and for types with groups of 16, the sum of each half's codes times -32.
 GROUP = 32
-_SCALE, _SUM, _CODE_SUMS = 8, 9, 10  # in words
-RECORD_BYTES = 52
+_SCALE, _SUM, _HALF_SUMS = 8, 9, 10  # in words
+_HALF_ZERO = 32
+RECORD_BYTES = 48
 
 _PREFETCH_BYTES = 4096
 
@@ -103,7 +104,7 @@ def quantize(
             low, high = (codes.pick(range(i, i + LANES)).sum() for i in (0, LANES))
             record = records + (first + group * panel_rows) * RECORD_BYTES
             record.store(0, codes.convert("trunc", I8))
-            fields = [scale, scale * (low + high).float(), -low, -high, -(low + high)]
+            fields = [scale, scale * (low + high).float(), low * -_HALF_ZERO, high * -_HALF_ZERO]
             for index, field in enumerate(fields):
                 record.view(torch.int32)[_SCALE + index] = field
 
@@ -112,30 +113,32 @@ def _multiply_block(
     k: Builder, start: Pointer, records: Pointer, sums: list[Variable], type: GGMLQuantizationType
 ) -> None:
     format, block = FORMATS[type], _Block(start, TILE_ROWS)
+    steps, halved = format.block_size // GROUP, format.group_size < GROUP
     lines = range(0, format.block_bytes * TILE_ROWS, 64)
-    per_record = GROUP // format.group_size
-    for r in range(format.block_size // GROUP):
-        for line in lines[
-            r * len(lines) * GROUP // format.block_size : (r + 1)
-            * len(lines)
-            * GROUP
-            // format.block_size
-        ]:
+    for step in range(steps):
+        for line in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
             start.prefetch(_PREFETCH_BYTES + line)
-        groups = [format.read_group(block, r * per_record + i) for i in range(per_record)]
-        for row, total in enumerate(sums):
-            record = records + (r * len(sums) + row) * RECORD_BYTES
-            words, floats = record.view(torch.int32), record.view(torch.float32)
-            parts = []
-            for i, (codes, scale, _) in enumerate(groups):
+        own = [records + (step * len(sums) + row) * RECORD_BYTES for row in range(len(sums))]
+        words = [record.view(torch.int32) for record in own]
+        if halved:
+            halves = []
+            for half in range(2):
+                codes, scale, minimum = format.read_group(block, 2 * step + half)
                 # Starting from -zero * sum(x) centres the codes at no cost.
-                code_sum = words[_CODE_SUMS + (i if per_record == 2 else 2)]
-                xs = [words[i * len(codes) + j].splat() for j in range(len(codes))]
-                dot = k.isa.dot(code_sum.splat() * format.zero, codes, xs, format.bits)
-                parts.append(dot.float() * scale)
-            total.value += sum(parts[1:], parts[0]) * floats[_SCALE]
-            if groups[0].minimum is not None:
-                total.value -= groups[0].minimum * floats[_SUM]
+                dots = [x[_HALF_SUMS + half].splat() * (format.zero // _HALF_ZERO) for x in words]
+                dots = k.isa.dot(dots, codes, [x + 4 * half for x in words], format.bits)
+                halves.append([dot.float() * scale for dot in dots])
+            products = [first + second for first, second in zip(*halves, strict=True)]
+        else:
+            codes, scale, minimum = format.read_group(block, step)
+            minimum = scale * format.zero if format.zero else minimum
+            dots = k.isa.dot([k.zeros(I32) for _ in sums], codes, words, format.bits)
+            products = [dot.float() * scale for dot in dots]
+        for total, product, record in zip(sums, products, own, strict=True):
+            total.value += product * record.view(torch.float32)[_SCALE]
+            if minimum is not None:
+                total.value -= minimum * record.view(torch.float32)[_SUM]
+        k.forget_loads()
 
 
 @Kernel
