@@ -40,7 +40,8 @@ class GGUFFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         parts = _open_parts(Path(path))
         self.path = parts[0].path
-        self.metadata = parts[0].metadata
+        self.paths = [part.path for part in parts]
+        self.metadata, self.value_types = parts[0].metadata, parts[0].value_types
         self.tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
         self._parts = parts
         listed = sum(len(part.tensors) for part in parts)
@@ -73,7 +74,7 @@ class _Part:
         try:
             self.map = _map_file(path)
             header = read_header(self.map)
-            self.metadata = header.metadata
+            self.metadata, self.value_types = header.metadata, header.value_types
             alignment = self.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
             if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
                 raise BrokenFileError("general.alignment is not a power of two")

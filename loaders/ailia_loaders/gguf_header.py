@@ -51,6 +51,7 @@ class Header:
     metadata: dict[str, Any]
     tensors: list[TensorEntry]
     n_bytes: int
+    value_types: dict[str, tuple[int, ...]]  # of each key: its type and, in an array, its items'
 
 
 def read_header(data: mmap.mmap) -> Header:
@@ -65,17 +66,21 @@ def read_header(data: mmap.mmap) -> Header:
         raise BrokenFileError(f"the header is damaged: it lists over {MAX_ENTRIES} keys or tensors")
 
     metadata: dict[str, Any] = {}
+    value_types = {}
     for _ in range(n_keys):
         reader.subject = "a metadata key"
         key = reader.string()
         reader.subject = f"the value of {key[:100]!r}"
         if key in metadata:
             raise BrokenFileError(f"the metadata key {key[:100]!r} appears twice")
+        start = reader.position
         metadata[key] = reader.values(reader.scalar("I"), count=1, depth=0)[0]
+        is_array = isinstance(metadata[key], list)
+        value_types[key] = struct.unpack_from("<II" if is_array else "<I", data, start)
 
     reader.subject = "the tensor table"
     tensors = [reader.tensor_entry() for _ in range(n_tensors)]
-    return Header(metadata, tensors, reader.position)
+    return Header(metadata, tensors, reader.position, value_types)
 
 
 def _check_version(version: int) -> None:
