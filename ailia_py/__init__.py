@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from .models import load_model as load_model
     from .projectors import load_projector as load_projector
     from .status import AiliaLLMError as AiliaLLMError
+    from .tool_loop import CallId as CallId
+    from .tool_loop import ToolLoopError as ToolLoopError
+    from .tool_loop import ToolRequest as ToolRequest
+    from .tool_loop import run_tools as run_tools
 
 _EXPORTS = {
     "capi.structs": ["AILIALLMChatMessage", "AILIALLMMediaData", "AILIALLMMultimodalChatMessage"],
@@ -30,6 +34,7 @@ _EXPORTS = {
     "llm": ["AiliaLLM"],
     "models": ["load_model"],
     "projectors": ["load_projector"],
+    "tool_loop": ["CallId", "ToolLoopError", "ToolRequest", "run_tools"],
     "status": ["AiliaLLMError", *(f"AILIA_LLM_STATUS_{each.name}" for each in _status.Status)],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

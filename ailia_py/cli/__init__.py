@@ -5,6 +5,7 @@ It imports PyTorch inside that function, so that `--help` answers at once. It fa
 `AiliaError`, or with a status of its choice by raising `typer.Exit`.
 """
 
+import io
 import os
 import signal
 import sys
@@ -21,7 +22,11 @@ __all__ = ["COMMANDS", "execute", "main"]
 # A module may also define SETTINGS: more arguments for `typer.Typer.command`.
 COMMANDS = {
     "run": "run",
+    "serve": "serve",
+    "batch": "batch",
     "inspect": "inspect",
+    "convert": "convert",
+    "eval": "evaluate",
     "exec": "exec_script",
     "build-c-library": "build_c_library",
 }
@@ -31,6 +36,8 @@ _PIPE_CLOSED = 141  # what a shell reports for SIGPIPE
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what a locale cannot
     sys.exit(execute(sys.argv[1:]))
 
 

@@ -12,6 +12,7 @@ from ailia_loaders.media import open_media
 from ailia_py.errors import ContextFullError, InvalidInputError
 
 from .conversation import Conversation
+from .options import local_path
 from .terminal import describe, note
 
 __all__ = ["Chat", "pasted_paths"]
@@ -98,15 +99,15 @@ def pasted_paths(text: str) -> list[str]:
     except ValueError:  # a lone apostrophe
         words = []
     whole, paths = _local(text), [_local(word) for word in words]
-    is_split = len(paths) == 1 or any(map(os.path.exists, paths))
-    return paths if is_split and not os.path.exists(whole) else [whole]  # noqa: PTH110
+    exists = os.path.exists  # unlike pathlib's, it raises nothing on an overlong name
+    is_split = len(paths) == 1 or any(map(exists, paths))
+    return paths if is_split and not exists(whole) else [whole]
 
 
 def _local(path: str) -> str:
-    # os.path, unlike pathlib, raises nothing on an unknown ~user or an overlong name.
     if path.startswith("file:///"):
         return url2pathname(urlsplit(path).path)
-    return os.path.expanduser(path)  # noqa: PTH111
+    return str(local_path(path))
 
 
 def _read_message() -> str:

@@ -7,6 +7,7 @@ def command(options: ModelOptions, port: Annotated[int, Option(help="...")] = 80
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from ailia_py.models import Decoder
     from ailia_py.projectors import Projector
 
-__all__ = ["SAMPLING_OPTIONS", "SOURCE_HELP", "ModelOptions", "with_model_options"]
+__all__ = ["SAMPLING_OPTIONS", "SOURCE_HELP", "ModelOptions", "local_path", "with_model_options"]
 
 Command = Callable[..., None]
 
@@ -38,6 +39,11 @@ SAMPLING_OPTIONS = (
 
 _model = functools.partial(Option, rich_help_panel="Model")
 _sampling = functools.partial(Option, rich_help_panel="Sampling")
+
+
+def local_path(text: str) -> Path:
+    """A shell leaves the tilde in `--option=~/file`. pathlib would raise on an unknown ~user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,7 @@ class ModelOptions:
         if self.lora is not None:
             from ailia_py.research import load_lora
 
-            load_lora(model, Path(self.lora).expanduser())
+            load_lora(model, local_path(self.lora))
         return model
 
     def engine(self, parallel: int = 1, find_projector: bool = False) -> "Engine":
@@ -107,7 +113,7 @@ class ModelOptions:
         from ailia_py.engine import Engine
 
         self.sampling()  # a bad value is reported before the model loads
-        template = None if self.chat_template is None else read_text(self.chat_template)
+        template = read_text(local_path(self.chat_template)) if self.chat_template else None
         engine = Engine(
             self.load_model(),
             n_ctx=self.n_ctx,

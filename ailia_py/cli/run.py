@@ -8,7 +8,7 @@ from typer import Argument, Option
 from ailia_loaders.text_file import MAX_TEXT_BYTES, decode_text
 from ailia_py.errors import InvalidInputError
 
-from .options import ModelOptions, with_model_options
+from .options import ModelOptions, local_path, with_model_options
 
 __all__ = ["command"]
 
@@ -37,12 +37,13 @@ def command(
     if not (chatting or text or image or audio):
         raise InvalidInputError("the prompt is empty; give one, or start a chat in a terminal")
 
-    from ailia_loaders.media import open_audio, open_image
+    from ailia_loaders.media import open_media
 
     from .chat import Chat
     from .conversation import Conversation
 
-    media = [*map(open_image, image or ()), *map(open_audio, audio or ())]
+    files = [("image", path) for path in image or ()] + [("audio", path) for path in audio or ()]
+    media = [open_media(kind, local_path(path)) for kind, path in files]
     conversation = Conversation(options, system, max_tokens)
     for item in media:
         conversation.attach(item)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import gguf
 
-from ailia_loaders.convert import gemma4, gemma4_projector, idefics3, llama
+from ailia_loaders.convert import (gemma, gemma3_projector, gemma4, gemma4_projector, gemma4_unified, idefics3, llama, phi3, qwen)
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
 from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
+from ailia_loaders.convert.requantizing import TensorTypes, override_types, requantize
 from ailia_loaders.convert.writer import TensorSource, write_gguf
 from ailia_loaders.errors import UnsupportedError
 
@@ -20,6 +21,7 @@ __all__ = [
     "convert",
     "convert_projector",
     "has_projector",
+    "requantize",
     "write_gguf",
 ]
 
@@ -28,6 +30,9 @@ Converter = Callable[[Checkpoint], Conversion]
 
 # Both tables are keyed by the `model_type` of config.json.
 MODELS: dict[str, Converter] = {
+    "gemma2": gemma.describe_gemma2,
+    "gemma3": gemma.describe_gemma3,
+    "gemma3_text": gemma.describe_gemma3,
     "gemma4": gemma4.describe,
     "gemma4_text": gemma4.describe,
     "gemma4_unified": gemma4.describe,
@@ -35,22 +40,32 @@ MODELS: dict[str, Converter] = {
     "idefics3": llama.describe,
     "llama": llama.describe,
     "mistral": llama.describe,
+    "phi3": phi3.describe,
+    "qwen2": qwen.describe,
+    "qwen3": qwen.describe,
     "smolvlm": llama.describe,
 }
 PROJECTORS: dict[str, Converter] = {
+    "gemma3": gemma3_projector.describe,
     "gemma4": gemma4_projector.describe,
+    "gemma4_unified": gemma4_unified.describe,
     "idefics3": idefics3.describe,
     "smolvlm": idefics3.describe,
 }
 
 
-def convert(source_folder: StrPath, output: StrPath, type: str = "Q4_K_M") -> None:
+def convert(
+    source_folder: StrPath,
+    output: StrPath,
+    type: str = "Q4_K_M",
+    tensor_types: TensorTypes | None = None,
+) -> None:
     """Writes the language model of a transformers checkpoint as one GGUF file."""
     file_type = check_type(type)
     checkpoint = Checkpoint(Path(source_folder))
     metadata, tensors = _converter(MODELS, checkpoint, "model")(checkpoint)
     metadata |= {"general.type": "model", **_sampling_defaults(checkpoint)}
-    _write(checkpoint, Path(output), (metadata, tensors), file_type)
+    _write(checkpoint, Path(output), (metadata, tensors), file_type, tensor_types)
 
 
 def convert_projector(source_folder: StrPath, output: StrPath, type: str = "F16") -> None:
@@ -92,7 +107,11 @@ def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def _write(
-    checkpoint: Checkpoint, output: Path, conversion: Conversion, file_type: FileType
+    checkpoint: Checkpoint,
+    output: Path,
+    conversion: Conversion,
+    file_type: FileType,
+    tensor_types: TensorTypes | None = None,
 ) -> None:
     metadata, tensors = conversion
     general = {
@@ -100,5 +119,6 @@ def _write(
         "general.file_type": int(file_type.code),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    types = choose_types({name: tensor.shape for name, tensor in tensors.items()}, file_type)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    types = choose_types(shapes, file_type) | override_types(shapes, tensor_types)
     write_gguf(output, general | metadata, tensors, types, inputs=checkpoint.files())

@@ -19,7 +19,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from ailia_kernels.formats.quantize import quantize
 from ailia_loaders.errors import BrokenFileError, FileAccessError, InvalidInputError
 
-__all__ = ["TensorSource", "write_gguf"]
+__all__ = ["TensorSource", "replacing", "write_gguf"]
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def write_gguf(
     for name, tensor in tensors.items():
         writer.add_tensor_info(name, tensor.shape, np.dtype("float32"), sizes[name], types[name])
 
-    with _replacing(path, inputs) as partial, closing(writer), _progress() as progress:
+    with replacing(path, inputs) as partial, closing(writer), _progress() as progress:
         writer.write_header_to_file(partial)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -127,7 +127,7 @@ def _typed(value: Any) -> GGUFValue:
 
 
 @contextmanager
-def _replacing(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
+def replacing(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
     """A path beside `path` that takes its place if the block succeeds, and is removed if not."""
     try:
         if path.exists():

@@ -1,0 +1,126 @@
+"""`ailia-py convert`: a safetensors checkpoint or a GGUF file in, a GGUF file out."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ailia_py.errors import InvalidInputError, UnsupportedError
+
+from .options import SOURCE_HELP, local_path
+from .terminal import note, size
+
+__all__ = ["command"]
+
+_DEFAULT_TYPE = "Q4_K_M"
+
+
+def command(
+    source: Annotated[str, Argument(help=SOURCE_HELP)],
+    output: Annotated[
+        Path,
+        Option("--output", "-o", parser=local_path, metavar="FILE", help="The GGUF file to write."),
+    ],
+    type: Annotated[
+        str | None,
+        Option(
+            "--type",
+            metavar="TYPE",
+            show_default=_DEFAULT_TYPE,
+            help="F16, Q8_0, Q5_K_M, Q4_0 and so on. COPY keeps a GGUF's types.",
+        ),
+    ] = None,
+    tensor_type: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN=TYPE",
+            help="A type for the tensors whose names hold this regular expression. Repeatable.",
+        ),
+    ] = None,
+    mmproj: Annotated[
+        Path | None,
+        Option(
+            parser=local_path,
+            metavar="FILE",
+            help="Also write the source's projector, to this file.",
+        ),
+    ] = None,
+    mmproj_type: Annotated[str, Option(metavar="TYPE", help="The projector's type.")] = "F16",
+) -> None:
+    """Convert safetensors weights to GGUF, or requantize a GGUF file."""
+    from ailia_loaders.convert import check_type, convert, convert_projector, has_projector
+    from ailia_loaders.convert.requantizing import KEEP
+    from ailia_loaders.model_folder import MissingFileError
+    from ailia_loaders.sources import resolve_checkpoint
+
+    # What can be refused at once is refused before gigabytes are downloaded.
+    patterns = _patterns(tensor_type or [])
+    for name in filter(None, (type, mmproj_type)):
+        if name.upper() != KEEP:
+            check_type(name)
+    if mmproj and mmproj.resolve() == output.resolve():
+        raise InvalidInputError(f"the model and its projector cannot both be written to {output}")
+
+    folder = None
+    names_type = ":" in source and not local_path(source).exists()
+    if not names_type:
+        with suppress(InvalidInputError, MissingFileError):  # a GGUF file, or a folder of them
+            folder = resolve_checkpoint(source)
+    if folder is None:
+        type = type or (KEEP if names_type else _DEFAULT_TYPE)
+        _requantize(source, output, type, patterns, mmproj, mmproj_type)
+    elif mmproj and not has_projector(folder):
+        raise InvalidInputError(f"{source} has no image or audio encoder; drop --mmproj")
+    else:
+        convert(folder, output, type or _DEFAULT_TYPE, patterns)
+        if mmproj:
+            convert_projector(folder, mmproj, mmproj_type)
+    for path in filter(None, (output, mmproj)):
+        note(f"Wrote {path} ({size(path.stat().st_size)})")
+
+
+def _patterns(arguments: list[str]) -> dict[str, str]:
+    patterns: dict[str, str] = {}
+    for argument in arguments:
+        pattern, _, type = (part.strip() for part in argument.rpartition("="))
+        if not pattern:
+            raise InvalidInputError(f"--tensor-type takes PATTERN=TYPE, not '{argument}'")
+        if patterns.setdefault(pattern, type) != type:
+            raise InvalidInputError(f"--tensor-type gives '{pattern}' two types")
+    return patterns
+
+
+def _requantize(
+    source: str,
+    output: Path,
+    type: str,
+    patterns: dict[str, str],
+    mmproj: Path | None,
+    mmproj_type: str,
+) -> None:
+    from ailia_loaders.convert.requantizing import KEEP, requantize
+    from ailia_loaders.gguf_file import GGUFFile
+    from ailia_loaders.sources import find_projector, resolve_model
+    from ailia_py.models import ARCHITECTURES
+
+    file = GGUFFile(resolve_model(source))
+    architecture = str(file.require("general.architecture"))
+    if type.upper() != KEEP and architecture not in (*ARCHITECTURES, "clip", "gemma4-assistant"):
+        raise UnsupportedError(
+            f"which tensors of the architecture {architecture!r:.60} may be quantized is unknown; "
+            f"name them with --type {KEEP} and --tensor-type"
+        )
+    projector = find_projector(source) if mmproj else None
+    if mmproj and not projector:
+        raise InvalidInputError(
+            f"--mmproj names a file to write, and no projector comes with {source}; "
+            "requantize a projector's file by itself"
+        )
+    if mmproj and projector:
+        for target in filter(Path.exists, (output, mmproj)):
+            if any(map(target.samefile, [*file.paths, projector])):
+                raise InvalidInputError(f"the output {target} is one of the input files")
+    requantize(file, output, type, patterns)
+    if mmproj and projector:
+        requantize(projector, mmproj, mmproj_type)
