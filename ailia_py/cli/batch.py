@@ -1,0 +1,56 @@
+"""`ailia-py batch`: a file of requests in, a file of responses out."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from rich.progress import MofNCompleteColumn, Progress
+from typer import Argument, Option
+
+from .options import ModelOptions, with_model_options
+from .serve import Parallel, Seed, open_service, served_name
+from .terminal import console, note
+
+__all__ = ["command"]
+
+
+@with_model_options(without=["seed"])
+def command(
+    options: ModelOptions,
+    requests: Annotated[Path, Argument(metavar="IN.jsonl", help="In OpenAI's batch format.")],
+    output: Annotated[Path, Argument(metavar="OUT.jsonl", help="Continued, if it exists.")],
+    parallel: Parallel = 8,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster; `auto` finds it.")
+    ] = None,
+    seed: Seed = -1,
+) -> None:
+    """Answer a JSONL file of OpenAI requests. Run it again to resume a job that was stopped."""
+    from ailia_py.batch import Batch, answer, answer_on_ray
+
+    options = replace(options, seed=seed)
+    with Batch(requests, output, served_name(options.model)) as batch:
+        if batch.done < batch.total:
+            if ray is None:
+                results = answer(open_service(options, parallel), batch.remaining())
+            else:
+                opener = partial(open_service, _with_absolute_paths(options), parallel)
+                results = answer_on_ray(
+                    ray, opener, batch.remaining(), parallel, options.threads, options.device
+                )
+            columns = *Progress.get_default_columns(), MofNCompleteColumn()
+            with Progress(*columns, console=console(stderr=True)) as progress:
+                bar = progress.add_task("Requests", total=batch.total, completed=batch.done)
+                for result in results:
+                    batch.write(result)
+                    progress.advance(bar)
+        note(f"{output}: {batch.done - batch.failed:,} answered, {batch.failed:,} failed")
+
+
+def _with_absolute_paths(options: ModelOptions) -> ModelOptions:
+    """Workers start in another folder."""
+    for name in ("model", "mmproj", "mtp", "lora", "chat_template"):
+        if (source := getattr(options, name)) and Path(source).exists():
+            options = replace(options, **{name: str(Path(source).absolute())})  # type: ignore[arg-type]
+    return options

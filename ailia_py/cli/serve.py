@@ -1,0 +1,62 @@
+"""`ailia-py serve`: an OpenAI-compatible server."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ailia_py.errors import InvalidInputError
+
+from .options import ModelOptions, with_model_options
+from .terminal import note
+
+if TYPE_CHECKING:
+    from ailia_py.server import Service
+
+__all__ = ["Parallel", "Seed", "command", "open_service", "served_name"]
+
+Parallel = Annotated[int, Option(min=1, max=256, help="Replies that are generated at once.")]
+Seed = Annotated[
+    int,
+    Option(help="For requests that have none. -1 is new each time.", rich_help_panel="Sampling"),
+]
+
+
+@with_model_options(without=["seed"])
+def command(
+    options: ModelOptions,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
+    parallel: Parallel = 4,
+    queue: Annotated[int, Option(min=0, help="Requests that may wait; the next gets 429.")] = 64,
+    api_key: Annotated[
+        str | None, Option(envvar="AILIA_API_KEY", help="The key that clients must send.")
+    ] = None,
+    seed: Seed = -1,
+) -> None:
+    """Serve a model to OpenAI's clients. The sampling options are the requests' defaults."""
+    from ailia_py.server.web import Server, listen
+
+    if api_key is not None and not (api_key := api_key.strip()):
+        raise InvalidInputError("the API key is empty; leave it out to serve without one")
+    with listen(host, port) as listener:  # a taken port is reported before the model loads
+        service = open_service(replace(options, seed=seed), parallel)
+        server = Server(service, listener, queue, api_key)
+        server.stop_on_signals()
+        note(f"Serving {service.name} at {server.url}/v1")
+        server.run()
+
+
+def open_service(options: ModelOptions, parallel: int) -> "Service":
+    from ailia_py.server import Service
+
+    engine = options.engine(parallel, find_projector=True)
+    return Service(engine, served_name(options.model), options.sampling(), options.thinking)
+
+
+def served_name(source: str) -> str:
+    """A repository's whole name, but not the folders that a local model lies in."""
+    path = Path(source)
+    is_local = source.lower().endswith(".gguf") or path.is_absolute() or path.exists()
+    return path.absolute().name.removesuffix(".gguf") if is_local else source

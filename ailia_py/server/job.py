@@ -1,0 +1,106 @@
+"""A checked request on its way through the engine."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ailia_py.engine import Engine, Generation
+
+from .choice import Choice, Delta
+from .errors import ApiError
+from .requests import Request
+from .shapes import Json, Shape
+
+__all__ = ["Job"]
+
+
+@dataclass(eq=False)
+class Job:
+    """The dispatcher's thread writes it. Another may read it, and set `abandoned`.
+
+    `deltas` only grows, and is complete once `done` is set.
+    """
+
+    request: Request
+    shape: Shape
+    choices: list[Choice]  # `request.n` in a row for each prompt
+    prompt_field: str
+    max_tokens: int | None
+    top_logprobs: int | None
+
+    deltas: list[Delta] = field(default_factory=list)
+    error: ApiError | None = None
+    done: bool = False
+    abandoned: bool = False
+    first_token_time: float | None = None
+    wake: Callable[[], object] = lambda: None  # called when done, and when a stream has more
+
+    running: dict[Choice, Generation] = field(default_factory=dict)
+    _started: int = 0
+    _cached_tokens: int = 0
+
+    def start(self, engine: Engine, free_slots: int) -> int:
+        """Submit the next choices, and return how many."""
+        before = self._started
+        for choice in self.choices[before : before + free_slots]:
+            first = self.choices[choice.index - choice.index % self.request.n]
+            if choice is not first and not (first.tokens or first.finish):
+                break  # soon the prompt is cached, and can be copied rather than computed again
+            self.running[choice] = engine.submit(
+                choice.prompt,
+                choice.sampling,
+                max_tokens=self.max_tokens,
+                constraint=choice.constraint,
+                top_logprobs=self.top_logprobs,
+            )
+            self._started += 1
+            self._publish(choice.start())
+        return self._started - before
+
+    def collect(self, engine: Engine) -> None:
+        """Read what the engine's last step has added."""
+        for choice, generation in list(self.running.items()):
+            if generation.error is not None:
+                raise generation.error
+            if generation.tokens and self.first_token_time is None:
+                self.first_token_time = time.monotonic()
+            self._publish(choice.read(generation))
+            if choice.finish:
+                engine.cancel(self.running.pop(choice))
+                self._cached_tokens += generation.cached_tokens * (
+                    choice.index % self.request.n == 0
+                )
+        if not self.running and self._started == len(self.choices):
+            self.end(engine)
+
+    def end(self, engine: Engine, error: ApiError | None = None) -> None:
+        for generation in self.running.values():
+            engine.cancel(generation)
+        self.running.clear()
+        self.error, self.done = error, True
+        self.wake()
+
+    def usage(self) -> Json:
+        """As OpenAI counts it: each prompt once, however many choices it has."""
+        firsts = self.choices[: self._started : self.request.n]
+        prompt = sum(len(choice.prompt.ids) for choice in firsts)
+        completion = sum(choice.tokens for choice in self.choices)
+        reasoning = sum(choice.reasoning_tokens for choice in self.choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+
+    def response(self) -> Json:
+        """The whole response of a job that is done. Raises the error of one that failed."""
+        if self.error is not None:
+            raise self.error
+        return self.shape.whole(self.deltas) | {"usage": self.usage()}
+
+    def _publish(self, deltas: list[Delta]) -> None:
+        self.deltas += deltas
+        if deltas and self.request.stream:
+            self.wake()

@@ -1,0 +1,166 @@
+"""The request bodies. A field that is not declared here is refused by name, unless it is null."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from ailia_py.chat.history import MAX_MESSAGES
+
+__all__ = ["MAX_CHOICES", "ChatMessage", "ChatRequest", "CompletionRequest", "Part", "Request"]
+
+MAX_CHOICES = 128
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+
+
+def _listed(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
+    """A lone string stands for a list of one. A union would blur the path in an error."""
+    return BeforeValidator(
+        lambda value: [wrap(value)] if isinstance(value, str) else value,
+        json_schema_input_type=accepted,
+    )
+
+
+def _prompts(value: Any) -> list[Any]:
+    def is_one(item: Any) -> bool:
+        return isinstance(item, str) or (
+            isinstance(item, list) and all(type(token) is int for token in item)
+        )
+
+    if is_one(value):
+        return [value]
+    if isinstance(value, list) and all(map(is_one, value)):
+        return value
+    raise ValueError("Input should be a string, an array of token ids, or an array of those")
+
+
+class _Object(BaseModel):
+    """Ignores other keys: clients send replies back with whatever their SDK has added."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if item is not None}
+
+
+class ImageUrl(_Object):
+    url: str = Field(description="A `data:` URL with Base64 content.")
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+class InputAudio(_Object):
+    data: str = Field(description="A Base64 audio file. Its bytes decide the format.")
+
+
+class Part(_Object):
+    """The key that `type` names holds the content."""
+
+    type: Literal["text", "refusal", "image_url", "input_audio"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Annotated[
+        ImageUrl | None,
+        BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value),
+    ] = None
+    input_audio: InputAudio | None = None
+
+
+class ChatMessage(_Object):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[Part],
+        Field(fail_fast=True),
+        _listed(lambda text: {"type": "text", "text": text}, str | list[Part] | None),
+    ] = []
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+
+
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_Prompt = str | list[int]
+
+
+class Request(_Object):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str = Field("", description="Any name is served by the loaded model.")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Annotated[
+        list[_Stop], Field(max_length=MAX_STOPS), _listed(str, _Stop | list[_Stop] | None)
+    ] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=0, lt=1 << 31)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[_TokenId, _Bias] = Field({}, max_length=MAX_BIASES)
+    user: Any = None
+
+
+class ChatRequest(Request):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}]
+        }
+    )
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    tools: list[Any] = []
+    tool_choice: Any = Field("auto", description="auto, none, required, or a named function.")
+    parallel_tool_calls: bool = True
+    response_format: dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    # Only the value that changes nothing is taken.
+    modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
+    verbosity: Literal["medium"] = "medium"
+
+    # These concern OpenAI's storage, billing and speed, not the answer.
+    metadata: Any = None
+    prediction: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    store: Any = None
+
+
+class CompletionRequest(Request):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
+
+    prompt: Annotated[
+        list[Any], BeforeValidator(_prompts, json_schema_input_type=_Prompt | list[_Prompt])
+    ]
+    max_tokens: int = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    best_of: int = Field(1, description="Only 1, or the same as `n`.")
+    suffix: Literal[""] = ""

@@ -1,0 +1,137 @@
+"""Deltas in OpenAI's shapes: a chunk for each, or a whole response folded from all of them."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from ailia_loaders.tokenizer import Tokenizer
+from ailia_py.chat import CallStart, Content, Reasoning, fold
+
+from .choice import Delta, Scored
+
+__all__ = ["ChatShape", "Json", "Shape", "TextShape"]
+
+Json = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Shape(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: str, tokenizer: Tokenizer, logprobs: bool) -> None:
+        self._key = secrets.token_hex(12)
+        self._head = {"id": self.id_prefix + self._key, "created": int(time.time()), "model": model}
+        self._tokenizer, self._wants_logprobs = tokenizer, logprobs
+
+    def chunk(self, delta: Delta | None) -> Json:
+        """With no delta, the chunk that carries the usage."""
+        choices = [] if delta is None else [self._choice(delta, whole=False)]
+        return self._head | {"object": self.chunk_object, "choices": choices}
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        streams: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            streams.setdefault(delta.choice, []).append(delta)
+        choices = []
+        for index, stream in sorted(streams.items()):
+            events = [event for delta in stream for event in delta.events]
+            scored = [entry for delta in stream for entry in delta.scored]
+            joined = Delta(index, events, scored, stream[-1].finish)
+            choices.append(self._choice(joined, whole=True))
+        return self._head | {"object": self.whole_object, "choices": choices}
+
+    def _choice(self, delta: Delta, whole: bool) -> Json:
+        shown = delta.scored or (whole and self._wants_logprobs)
+        return {
+            "index": delta.choice,
+            **self._said(delta, whole),
+            "logprobs": self._logprobs(delta.scored) if shown else None,
+            "finish_reason": delta.finish,
+        }
+
+    def _spelled(self, token: int, logprob: float) -> tuple[bytes, float]:
+        return self._tokenizer.token_bytes(token, special=True), max(logprob, _IMPOSSIBLE)
+
+    @abstractmethod
+    def _said(self, delta: Delta, whole: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, scored: Sequence[Scored]) -> Json: ...
+
+
+class ChatShape(Shape):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def _said(self, delta: Delta, whole: bool) -> Json:
+        return {"message": self._message(delta)} if whole else {"delta": self._change(delta)}
+
+    def _message(self, delta: Delta) -> Json:
+        message = fold(delta.events).to_json() | {"refusal": None}
+        for index, call in enumerate(message.get("tool_calls", ())):
+            call["id"] = self._call_id(delta.choice, index)
+            message["content"] = message["content"] or None
+        return message
+
+    def _change(self, delta: Delta) -> Json:
+        if not delta.events:
+            return {} if delta.finish else {"role": "assistant", "content": ""}
+        [event] = delta.events
+        if isinstance(event, Content):
+            return {"content": event.text}
+        if isinstance(event, Reasoning):
+            return {"reasoning_content": event.text}
+        call: Json = {"index": event.index}
+        if isinstance(event, CallStart):
+            call |= {"id": self._call_id(delta.choice, event.index), "type": "function"}
+            call["function"] = {"name": event.name, "arguments": ""}
+        else:
+            call["function"] = {"arguments": event.text}
+        return {"tool_calls": [call]}
+
+    def _call_id(self, choice: int, index: int) -> str:
+        return f"call_{self._key}{choice:02x}{index}"
+
+    def _logprobs(self, scored: Sequence[Scored]) -> Json:
+        content = [
+            self._entry(token, logprobs.chosen)
+            | {"top_logprobs": [self._entry(*other) for other in logprobs.top]}
+            for token, logprobs, _ in scored
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        data, logprob = self._spelled(token, logprob)
+        return {"token": _token_text(data), "bytes": list(data), "logprob": logprob}
+
+
+class TextShape(Shape):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def _said(self, delta: Delta, whole: bool) -> Json:
+        return {"text": fold(delta.events).text}
+
+    def _logprobs(self, scored: Sequence[Scored]) -> Json:
+        chosen = [self._entry(token, logprobs.chosen) for token, logprobs, _ in scored]
+        return {
+            "tokens": [text for text, _ in chosen],
+            "token_logprobs": [logprob for _, logprob in chosen],
+            "top_logprobs": [
+                dict([*(self._entry(*other) for other in entry.logprobs.top), own])
+                for entry, own in zip(scored, chosen, strict=True)
+            ],
+            "text_offset": [entry.offset for entry in scored],
+        }
+
+    def _entry(self, token: int, logprob: float) -> tuple[str, float]:
+        data, logprob = self._spelled(token, logprob)
+        return _token_text(data), logprob
+
+
+def _token_text(data: bytes) -> str:
+    """Part of a character is written as escapes, so that different tokens stay different."""
+    return data.decode(errors="backslashreplace")

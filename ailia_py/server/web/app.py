@@ -1,0 +1,109 @@
+"""The routes, the API key and the OpenAPI page."""
+
+import hashlib
+import hmac
+import os
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from ..dispatcher import Dispatcher
+from ..errors import ApiError
+from ..requests import ChatRequest, CompletionRequest
+from ..service import CHAT_URL, COMPLETION_URL, Service
+from .exchange import Desk, Exchange, error_response
+from .metrics import Metrics
+
+__all__ = ["create_app"]
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def create_app(
+    service: Service, dispatcher: Dispatcher, queue: int = 64, api_key: str | None = None
+) -> FastAPI:
+    """`queue` requests may wait beyond the engine's slots. The caller steps the dispatcher."""
+    metrics = Metrics(dispatcher)
+    desk = Desk(service, dispatcher, metrics, service.engine.parallel + queue)
+    app = FastAPI(title="ailia-py", version=version("ailia-py"), redoc_url=None)
+    api = APIRouter(dependencies=[] if api_key is None else [Depends(_key_check(api_key))])
+
+    @api.post(CHAT_URL, openapi_extra=_described(ChatRequest))
+    async def create_chat_completion() -> Response:
+        return Exchange(desk, CHAT_URL)
+
+    @api.post(COMPLETION_URL, openapi_extra=_described(CompletionRequest))
+    async def create_completion() -> Response:
+        return Exchange(desk, COMPLETION_URL)
+
+    @api.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [service.card()]}
+
+    @api.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        """Any name is the loaded model's."""
+        return service.card()
+
+    @api.get("/metrics", response_class=Response)
+    async def prometheus_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        return error_response(ApiError(message, status=error.status_code), error.headers)
+
+    app.include_router(api)
+    _add_schemas(app, ChatRequest, CompletionRequest)
+    return app
+
+
+def _key_check(api_key: str) -> Callable[..., Awaitable[None]]:
+    expected = hashlib.sha256(os.fsencode(api_key)).digest()  # digests hide the key's length too
+
+    async def check(
+        given: Annotated[
+            HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
+        ],
+    ) -> None:
+        offered = given.credentials.encode("latin-1") if given else b""
+        if not hmac.compare_digest(hashlib.sha256(offered).digest(), expected):
+            message = "the API key is missing or wrong; send Authorization: Bearer KEY"
+            raise ApiError(message, status=401, code="invalid_api_key")
+
+    return check
+
+
+def _described(body: type[BaseModel]) -> dict[str, Any]:
+    """FastAPI does not see these bodies, because an `Exchange` reads its own."""
+    schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+    return {
+        "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}},
+        "responses": {
+            "200": {"content": {"text/event-stream": {}}},
+            "4XX": {"description": "OpenAI's error object; its `param` names the field."},
+        },
+    }
+
+
+def _add_schemas(app: FastAPI, *bodies: type[BaseModel]) -> None:
+    wanted: list[Any] = [(body, "validation") for body in bodies]
+    _, schemas = models_json_schema(wanted, ref_template=_REFERENCE)
+    components = app.openapi().setdefault("components", {})  # FastAPI keeps this document
+    components.setdefault("schemas", {}).update(schemas["$defs"])

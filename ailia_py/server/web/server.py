@@ -1,0 +1,64 @@
+"""Runs the engine on the calling thread, and uvicorn beside it."""
+
+import signal
+import socket
+import threading
+
+import uvicorn
+
+from ailia_py.errors import InvalidInputError, StateError
+
+from ..dispatcher import Dispatcher
+from ..service import Service
+from .app import create_app
+
+__all__ = ["Server", "listen"]
+
+_IDLE_SECONDS = 0.1  # how soon an idle engine notices that the server has stopped
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Port 0 takes any free one."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
+        raise InvalidInputError(f"cannot listen on {host}, port {port}: {error}") from error
+    # Connections inherit this. Without it, a token can wait 40 ms for the last one's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class Server:
+    def __init__(
+        self, service: Service, listener: socket.socket, queue: int = 64, api_key: str | None = None
+    ) -> None:
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._listener, self._dispatcher = listener, Dispatcher(service.engine)
+        app = create_app(service, self._dispatcher, queue, api_key)
+        self._uvicorn = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none"))
+
+    def run(self) -> None:
+        """Serve until `stop` is called and the accepted requests are answered."""
+        web = threading.Thread(target=self._uvicorn.run, args=([self._listener],), daemon=True)
+        web.start()
+        while web.is_alive():
+            self._dispatcher.step(_IDLE_SECONDS)
+        if not self._uvicorn.should_exit:
+            raise StateError("the HTTP server has stopped; its log has the cause")
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+    def stop_on_signals(self) -> None:
+        """The first SIGTERM or Ctrl-C lets requests finish; the second ends the process."""
+        numbers = signal.SIGTERM, signal.SIGINT
+
+        def handle(*_: object) -> None:
+            self.stop()
+            for number in numbers:
+                signal.signal(number, signal.SIG_DFL)
+
+        for number in numbers:
+            signal.signal(number, handle)
