@@ -20,6 +20,16 @@ if TYPE_CHECKING:
     from .llm import AiliaLLM as AiliaLLM
     from .models import load_model as load_model
     from .projectors import load_projector as load_projector
+    from .research import attach_lora as attach_lora
+    from .research import detach_lora as detach_lora
+    from .research import generate as generate
+    from .research import gradient_checkpointing as gradient_checkpointing
+    from .research import load_lora as load_lora
+    from .research import merge_lora as merge_lora
+    from .research import prepare_inputs as prepare_inputs
+    from .research import record as record
+    from .research import save_lora as save_lora
+    from .research import save_model as save_model
     from .status import AiliaLLMError as AiliaLLMError
     from .tool_loop import CallId as CallId
     from .tool_loop import ToolLoopError as ToolLoopError
@@ -34,6 +44,18 @@ _EXPORTS = {
     "llm": ["AiliaLLM"],
     "models": ["load_model"],
     "projectors": ["load_projector"],
+    "research": [
+        "attach_lora",
+        "detach_lora",
+        "generate",
+        "gradient_checkpointing",
+        "load_lora",
+        "merge_lora",
+        "prepare_inputs",
+        "record",
+        "save_lora",
+        "save_model",
+    ],
     "tool_loop": ["CallId", "ToolLoopError", "ToolRequest", "run_tools"],
     "status": ["AiliaLLMError", *(f"AILIA_LLM_STATUS_{each.name}" for each in _status.Status)],
 }

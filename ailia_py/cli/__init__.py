@@ -26,6 +26,7 @@ COMMANDS = {
     "batch": "batch",
     "inspect": "inspect",
     "convert": "convert",
+    "merge-lora": "merge_lora",
     "eval": "evaluate",
     "exec": "exec_script",
     "build-c-library": "build_c_library",

@@ -1,5 +1,7 @@
 """The leaf modules that hold weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -57,6 +59,20 @@ class _PackedMatrix(nn.Module):
         """The matrix as floats."""
         return ops.dequantize(self.packed, dtype)
 
+    def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *rest)
+        if hasattr(state, "_metadata"):
+            state._metadata[prefix[:-1]]["quantization"] = self.quantization.name
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        # Q4_0 and Q4_K take the same number of bytes, so the shape alone would let one through.
+        saved, own = metadata.get("quantization"), self.quantization.name
+        if saved in (None, own):
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+        else:
+            errors = rest[-1]
+            errors.append(f"{prefix}weight is {saved} in the state, and {own} in this model")
+
 
 class PackedLinear(_PackedMatrix):
     """A linear layer that multiplies by its quantized bytes. Gradients reach its input."""
@@ -83,6 +99,10 @@ class PackedEmbedding(_PackedMatrix):
 
     def forward(self, ids: Tensor) -> Tensor:
         return ops.lookup(self.packed, ids.reshape(-1)).view(*ids.shape, self.shape[1])
+
+    def dequantized(self, dtype: torch.dtype = torch.float32) -> nn.Embedding:
+        """An `nn.Embedding` that can take this table's place."""
+        return nn.Embedding.from_pretrained(self.dequantize(dtype))
 
     def extra_repr(self) -> str:
         return f"{self.shape[0]} x {self.shape[1]}, {self.quantization.name}"

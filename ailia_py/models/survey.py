@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as global_state
 
-__all__ = ["Survey", "survey"]
+__all__ = ["Survey", "is_foreign", "survey"]
 
 _STOCK = {nn.Embedding, nn.Identity, nn.Linear, nn.ModuleList}
 
@@ -17,10 +17,16 @@ class Survey(NamedTuple):
     fingerprint: list[int]  # changes when a module or a weight does
 
 
+def is_foreign(module: nn.Module) -> bool:
+    """Whether a kernel, given this module's weight, might compute something else than it does."""
+    return type(module) not in _STOCK and not type(module).__module__.startswith(__package__)
+
+
 def survey(model: nn.Module) -> Survey:
     """Runs before every step, so it reads the modules' own tables: `modules()` is slower."""
     hooked = global_state._has_any_global_hook()
-    foreign = trained = False
+    trained = False
+    kinds = {}
     fingerprint = []
     modules = [model]
     for module in modules:
@@ -34,14 +40,13 @@ def survey(model: nn.Module) -> Survey:
             or "forward" in state
         ):
             hooked = True
-        kind = type(module)
-        if kind not in _STOCK and not kind.__module__.startswith(__package__):
-            foreign = True
+        kinds[type(module)] = module
         for weight in state["_parameters"].values():
             if weight is not None:
                 trained |= weight.requires_grad
                 fingerprint += weight.data_ptr(), weight._version
         if children := state["_modules"]:
             modules += [child for child in children.values() if child is not None]
+    foreign = any(map(is_foreign, kinds.values()))
     fusable = not (hooked or foreign or (trained and torch.is_grad_enabled()))
     return Survey(bool(hooked), fusable, fingerprint)

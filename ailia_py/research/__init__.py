@@ -1,0 +1,28 @@
+"""Generation, inputs, activations, adapters and saving, for a model that is opened up."""
+
+from .adapters import load_lora, save_lora
+from .checkpointing import gradient_checkpointing
+from .generation import Reply, generate
+from .inputs import Inputs, MediaSpan, prepare_inputs
+from .lora import LoRALinear, attach_lora, detach_lora, lora_layers
+from .recording import Pass, record
+from .saving import merge_lora, save_model
+
+__all__ = [
+    "Inputs",
+    "LoRALinear",
+    "MediaSpan",
+    "Pass",
+    "Reply",
+    "attach_lora",
+    "detach_lora",
+    "generate",
+    "gradient_checkpointing",
+    "load_lora",
+    "lora_layers",
+    "merge_lora",
+    "prepare_inputs",
+    "record",
+    "save_lora",
+    "save_model",
+]

@@ -1,0 +1,66 @@
+"""llama.cpp's adapter file: two factors under each changed tensor's name, and one alpha."""
+
+import re
+from pathlib import Path
+
+import torch
+from gguf import GGMLQuantizationType
+
+from ailia_loaders.convert import TensorSource, write_gguf
+from ailia_loaders.gguf_file import GGUFFile
+from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
+from ailia_py.models import Decoder
+from ailia_py.models.weights import Weights
+
+from .factor_pairs import Pairs, pair_up
+from .lora import Factors
+
+__all__ = ["read", "write"]
+
+_SUFFIXES = (".weight.lora_a", ".weight.lora_b")
+
+
+def read(model: Decoder, path: Path) -> dict[str, Factors]:
+    file = GGUFFile(path)
+    if file.metadata.get("general.type") != "adapter":
+        raise BrokenFileError(f"{path} is a model, not an adapter")
+    if (kind := file.require("adapter.type")) != "lora":
+        raise UnsupportedError(f"{path} has the adapter type {kind!r:.60}; only lora is supported")
+    if file.metadata.get("adapter.alora.invocation_tokens"):
+        raise UnsupportedError(f"{path} is an activated LoRA (aLoRA), which is not supported")
+    if (architecture := file.require("general.architecture")) != model.config.architecture:
+        raise InvalidInputError(
+            f"{path} is an adapter for another model: its architecture is {architecture!r:.60}, "
+            f"and that of {model.path.name} is {model.config.architecture!r}"
+        )
+    if "token_embd.weight.lora_a" in file.tensors:
+        raise UnsupportedError(f"{path} adapts token_embd; only linear layers are supported")
+    alpha = file.metadata.get("adapter.lora.alpha", 0.0)
+    if not isinstance(alpha, int | float):
+        raise BrokenFileError(f"{path}: adapter.lora.alpha is {alpha!r:.40}, not a number")
+    weights = Weights(file, "float32", torch.device("cpu"))
+    pairs = pair_up(path, {name: weights.tensor(name) for name in file.tensors}, _SUFFIXES)
+    # llama.cpp reads an alpha of 0 as "no scaling".
+    return {name: Factors(a, b, alpha / len(a) if alpha else 1) for name, (a, b) in pairs.items()}
+
+
+def write(model: Decoder, path: Path, pairs: Pairs, alpha: float) -> None:
+    for name in pairs:
+        tied = name == "output" and "output.weight" not in GGUFFile(model.path).tensors
+        if tied or not re.fullmatch(r"output|blk\.\d+\.\w+", name):
+            raise UnsupportedError(
+                f"a GGUF adapter cannot change this model's {name}; merge it with save_model"
+            )
+    metadata = {
+        "general.architecture": model.config.architecture,
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "adapter.lora.alpha": float(alpha),
+    }
+    tensors = {
+        name + suffix: TensorSource.of(factor)
+        for name, pair in pairs.items()
+        for suffix, factor in zip(_SUFFIXES, pair, strict=True)
+    }
+    types = dict.fromkeys(tensors, GGMLQuantizationType.F32)
+    write_gguf(path, metadata, tensors, types, inputs=[model.path])

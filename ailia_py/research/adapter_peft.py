@@ -1,0 +1,147 @@
+"""PEFT's adapter folder: settings in JSON, and factors under transformers' module names."""
+
+import json
+import math
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from ailia_loaders.convert.checkpoint import open_weights, read_json
+from ailia_py.errors import BrokenFileError, FileAccessError, UnsupportedError
+from ailia_py.models import Decoder
+from ailia_py.models.rotary import Rotary
+
+from .factor_pairs import Pairs, pair_up
+from .lora import Factors, linear_layers
+
+__all__ = ["CONFIG", "WEIGHTS", "read", "write"]
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_ROOT = "base_model.model."
+_SUFFIXES = (".lora_A.weight", ".lora_B.weight")
+# Where text-only and multimodal models keep their decoder, before and since transformers 4.52.
+_DECODER = re.compile(r"\A(model\.|language_model\.|text_model\.)*")
+_IN_BLOCK = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "router.proj",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+}
+_GATE_AND_UP = "mlp.gate_up_proj"  # `ffn_up`, in a block that has no `ffn_gate`
+_OUTSIDE_BLOCKS = {"output": "lm_head", "per_layer_model_proj": "per_layer_model_projection"}
+# With any of these set, the adapter is more than `scale * b @ a` on the unchanged model.
+_VARIANTS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "modules_to_save",
+    "monteclora_config",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+)
+_ALLOWED = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # The other ways to start, such as PiSSA, also change the model under the adapter.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+
+
+def read(model: Decoder, config_path: Path, weights_path: Path) -> dict[str, Factors]:
+    config = read_json(config_path)
+    for key, value in config.items():
+        if (key in _VARIANTS and value) or (key in _ALLOWED and value not in _ALLOWED[key]):
+            raise UnsupportedError(
+                f"{config_path} sets {key} to {value!r:.60}; only plain LoRA and rsLoRA work"
+            )
+    with open_weights(weights_path) as file:
+        # Beside an adapted head, PEFT stores a copy of the frozen one.
+        names = [name for name in list(file.keys()) if not name.endswith(".base_layer.weight")]
+        pairs = pair_up(weights_path, {name: file.get_tensor(name) for name in names}, _SUFFIXES)
+
+    ours = {theirs: name for name, theirs in _transformers_names(model).items()}
+    factors = {}
+    for key, (a, b) in pairs.items():
+        module = key.removeprefix(_ROOT)
+        name = ours.get(_DECODER.sub("", module), module)
+        divisor = math.sqrt(len(a)) if config.get("use_rslora") else len(a)
+        scale = _alpha(config_path, config, module) / divisor
+        factors[name] = Factors(a, _reorder(model, name, b, to_gguf=True), scale)
+    return factors
+
+
+def write(model: Decoder, folder: Path, pairs: Pairs, alpha: float, prefix: str) -> None:
+    theirs, tensors, ranks = _transformers_names(model), {}, {}
+    for name, (a, b) in pairs.items():
+        if name not in theirs:
+            raise UnsupportedError(f"transformers has no linear layer that stands for {name}")
+        module = theirs[name] if name == "output" else f"{prefix}.{theirs[name]}"
+        ranks[module] = len(a)
+        for suffix, factor in zip(_SUFFIXES, (a, _reorder(model, name, b)), strict=True):
+            tensors[_ROOT + module + suffix] = factor.contiguous()
+    rank = max(ranks.values())
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "rank_pattern": {module: each for module, each in ranks.items() if each != rank},
+        "target_modules": list(ranks),
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # An earlier adapter there is replaced only once both new files are whole.
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+            safetensors.torch.save_file(tensors, Path(partial, WEIGHTS), {"format": "pt"})
+            Path(partial, CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            for name in (WEIGHTS, CONFIG):
+                Path(partial, name).replace(folder / name)
+    except (OSError, SafetensorError) as error:
+        raise FileAccessError(f"cannot write an adapter to the folder {folder}: {error}") from error
+
+
+def _transformers_names(model: Decoder) -> dict[str, str]:
+    """For each linear layer, its name within transformers' decoder."""
+    layers, names = linear_layers(model), dict(_OUTSIDE_BLOCKS)
+    for i in range(len(model.blk)):
+        roles = _IN_BLOCK | ({} if f"blk.{i}.ffn_gate" in layers else {"ffn_up": _GATE_AND_UP})
+        names |= {f"blk.{i}.{role}": f"layers.{i}.{theirs}" for role, theirs in roles.items()}
+    return {name: theirs for name, theirs in names.items() if name in layers}
+
+
+def _alpha(path: Path, config: dict[str, Any], module: str) -> float:
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        matching = (value for key, value in patterns if re.match(rf"(.*\.)?({key})$", module))
+        return float(next(matching, config.get("lora_alpha", 8)))  # 8 is PEFT's default
+    except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
+        raise BrokenFileError(f"{path}: lora_alpha or alpha_pattern is invalid: {error}") from error
+
+
+def _reorder(model: Decoder, name: str, b: Tensor, to_gguf: bool = False) -> Tensor:
+    """transformers turns row i of a head with row i + half; GGUF's llama, 2i with 2i + 1."""
+    found = re.fullmatch(r"blk\.(\d+)\.attn_[qk]", name)
+    if not (found and any(isinstance(m, Rotary) and m.interleaved for m in model.children())):
+        return b
+    half = model.config.layers[int(found[1])].head_size // 2
+    if len(b) % (2 * half):
+        return b  # another model's, which the caller reports
+    return b.unflatten(0, (-1, 2, half) if to_gguf else (-1, half, 2)).transpose(1, 2).flatten(0, 2)

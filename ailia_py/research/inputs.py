@@ -1,0 +1,94 @@
+"""What a decoder is given for a prompt, as tensors that gradients can reach."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ailia_py.chat import Message, PlacedMedia, Prompt, messages_from_json, parse_tools
+from ailia_py.engine import Engine
+from ailia_py.errors import InvalidInputError
+from ailia_py.models import Decoder
+from ailia_py.projectors import Projector
+
+__all__ = ["Inputs", "MediaSpan", "PromptSource", "build_prompt", "prepare_inputs"]
+
+# Text or ids to continue, or messages: `Message`s, or dictionaries as in ailia's JSON history.
+PromptSource: TypeAlias = str | Tensor | Sequence[Any]
+
+
+class MediaSpan(NamedTuple):
+    kind: str  # "image" or "audio"
+    positions: list[int]  # of its embeddings in the prompt; markers may stand between tiles
+    pieces: list[Tensor]  # what its encoder took: each tile's pixels, or each piece of waveform
+
+
+class Inputs(NamedTuple):
+    """For `model(inputs.ids, embeddings=inputs.embeddings)`."""
+
+    ids: Tensor  # [1, tokens], -1 at media
+    embeddings: Tensor  # [1, tokens, width]
+    media: list[MediaSpan]
+
+
+def prepare_inputs(
+    model: Decoder,
+    prompt: PromptSource,
+    projector: Projector | None = None,
+    *,
+    tools: Sequence[Any] = (),
+    thinking: bool = False,
+    requires_grad: bool = False,
+) -> Inputs:
+    """What `generate` would feed the decoder.
+
+    With `requires_grad`, a backward pass fills `.grad` of the embeddings and of each media piece.
+    """
+    built = build_prompt(Engine(model, projector), prompt, tools, thinking)
+    ids = torch.tensor([built.ids], device=model.device)
+    encoded = [_encode(projector, each, requires_grad) for each in built.media] if projector else []
+    embeddings = model.embed(ids, torch.cat([rows for rows, _ in encoded]) if encoded else None)
+    if requires_grad:
+        embeddings.requires_grad_().retain_grad()
+    return Inputs(ids, embeddings, [span for _, span in encoded])
+
+
+def build_prompt(
+    engine: Engine, source: PromptSource, tools: Sequence[Any], thinking: bool
+) -> Prompt:
+    if isinstance(source, Tensor):
+        source = source.squeeze(0) if source.ndim == 2 else source
+        if source.ndim != 1 or source.is_floating_point():
+            raise InvalidInputError(
+                f"ids must be integers shaped [tokens] or [1, tokens], "
+                f"not {source.dtype} {list(source.shape)}"
+            )
+        source = source.tolist()
+    if isinstance(source, str) or all(isinstance(each, Integral) for each in source):
+        if tools or thinking:
+            raise InvalidInputError("tools and thinking need messages, not a text or ids")
+        return engine.chat.raw_prompt(source, add_bos=isinstance(source, str))
+    if not all(isinstance(each, Message) for each in source):
+        source = messages_from_json(_as_json(source))
+    return engine.prompt(source, parse_tools(tools) if tools else (), thinking)
+
+
+def _as_json(messages: Sequence[Any]) -> Sequence[Any]:
+    """Lets a history of dictionaries take an earlier reply's message."""
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [m.to_json() if isinstance(m, Message) and not m.media else m for m in messages]
+
+
+def _encode(projector: Projector, placed: PlacedMedia, tracked: bool) -> tuple[Tensor, MediaSpan]:
+    span = MediaSpan(placed.media.kind, placed.positions, [])
+    tower = projector.vision if span.kind == "image" else projector.audio
+
+    def keep(_: object, arguments: tuple[Tensor]) -> Tensor:
+        span.pieces.append(arguments[0].detach().requires_grad_(tracked))
+        return span.pieces[-1]
+
+    with tower.register_forward_pre_hook(keep, prepend=True):
+        return projector.encode(placed.media), span

@@ -1,0 +1,52 @@
+"""Hidden states and attention weights, collected by hooks."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ailia_py.errors import InvalidInputError
+
+__all__ = ["Pass", "blocks_of", "record"]
+
+_ATTENTION_WEIGHTS = ("attn_weights", "attention.weights")  # in a decoder, and in an encoder
+
+
+class Pass(NamedTuple):
+    """What one forward pass computed. The tensors stay in the autograd graph."""
+
+    hidden_states: list[Tensor]  # the first block's input, then each block's output
+    attentions: list[Tensor]  # one for each block, if asked for
+
+
+def blocks_of(model: nn.Module) -> nn.ModuleList:
+    if not isinstance(blocks := getattr(model, "blk", None), nn.ModuleList):
+        raise InvalidInputError(
+            f"a {type(model).__name__} has no blocks of its own; "
+            "pass a decoder, projector.vision or projector.audio"
+        )
+    return blocks
+
+
+@contextmanager
+def record(model: nn.Module, attention: bool = False) -> Iterator[list[Pass]]:
+    """Gives a list that gains a `Pass` each time the decoder or encoder runs."""
+    blocks = blocks_of(model)
+    passes: list[Pass] = []
+
+    def start(_: object, arguments: tuple[Tensor, ...]) -> None:
+        passes.append(Pass([arguments[0]], []))
+
+    with ExitStack() as hooks:
+        hooks.enter_context(blocks[0].register_forward_pre_hook(start))
+        for block in blocks:
+            hooks.enter_context(
+                block.register_forward_hook(lambda _, __, x: passes[-1].hidden_states.append(x))
+            )
+        for name, module in blocks.named_modules() if attention else ():
+            if name.endswith(_ATTENTION_WEIGHTS):
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, x: passes[-1].attentions.append(x))
+                )
+        yield passes

@@ -1,0 +1,200 @@
+"""A model as it now stands in Python, adapters merged, to a GGUF file."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ailia_kernels import Packed, ops, reference
+from ailia_loaders.convert import TensorSource, check_type, choose_types, write_gguf
+from ailia_loaders.convert.requantizing import stored_tensor, typed_metadata
+from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
+from ailia_py.models import Decoder, load_model
+from ailia_py.models.layers import PackedEmbedding, PackedLinear
+from ailia_py.models.survey import is_foreign
+
+from .adapters import adapter_files, load_lora
+from .lora import LoRALinear
+
+__all__ = ["merge_lora", "save_model"]
+
+# A change smaller than a 4-bit step would round back to the very codes that it started from.
+_CHANGED_TYPE = "Q8_0"
+_ELEMENTS_AT_ONCE = 1 << 23
+_RENAMED = {
+    "ffn_gate_inp.scale": "ffn_gate_inp_norm.weight",
+    "ffn_down_exps.scale": "expert_scales",
+}
+_EXPERTS = re.compile(r"(blk\.\d+)\.ffn_(\w+)_exps\.weight")
+
+
+@dataclass(frozen=True)
+class _Held:
+    """One parameter of the model as a matrix, with the adapter that goes on top."""
+
+    weight: Packed | Tensor
+    adapter: LoRALinear | None = None
+
+    def row_slices(self) -> Iterable[Tensor]:
+        rows, columns = self.weight.shape
+        ids = torch.arange(rows, device=self.weight.data.device)
+        return ids.split(_ELEMENTS_AT_ONCE // columns + 1)
+
+    def floats(self) -> Iterator[Tensor]:
+        factors = None if self.adapter is None else self.adapter.factors
+        for ids in self.row_slices():
+            weight = self.weight
+            rows = (ops.lookup(weight, ids) if isinstance(weight, Packed) else weight[ids]).cpu()
+            if factors is not None:
+                rows = rows.float().addmm(factors.b[ids.cpu()], factors.a, alpha=factors.scale)
+            yield rows
+
+
+def save_model(model: Decoder, path: str | os.PathLike[str], type: str | None = None) -> None:
+    """Write the model with the metadata of the file that it was loaded from.
+
+    Packed and unchanged tensors keep their bytes. Changed ones are written as in a file of `type`;
+    by default in their own type if that is a float, and else as Q8_0.
+    """
+    _save(model, path, type, inputs=[])
+
+
+def merge_lora(
+    source: str | os.PathLike[str],
+    adapter: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    type: str | None = None,
+    scale: float = 1.0,
+) -> None:
+    """Write a model with an adapter added to its weights. `type` is as for `save_model`."""
+    check_type(type or _CHANGED_TYPE)
+    model = load_model(source, "cpu")
+    load_lora(model, adapter, scale)
+    _save(model, path, type, adapter_files(adapter))
+
+
+def _save(
+    model: Decoder, path: str | os.PathLike[str], type: str | None, inputs: list[Path]
+) -> None:
+    if not isinstance(model, Decoder):
+        raise InvalidInputError("only a decoder can be saved as a GGUF; use state_dict()")
+    file_type = check_type(type or _CHANGED_TYPE)
+    file = GGUFFile(model.path)
+    stored = dict(file.tensors)
+    if not _is_tied(model):
+        stored.setdefault("output.weight", stored["token_embd.weight"])
+    shapes = {name: info.shape for name, info in stored.items()}
+    holders, types, tensors = _holders(model, stored), choose_types(shapes, file_type), {}
+    for name, info in stored.items():
+        parts = holders[name]
+        plain = all(part.adapter is None for part in parts)
+        packed = [part.weight for part in parts if isinstance(part.weight, Packed)]
+        if plain and len(packed) == len(parts) and len({each.type for each in packed}) == 1:
+            types[name] = packed[0].type
+            tensors[name] = TensorSource(info.shape, partial(_packed_bytes, packed))
+        elif plain and _equals(parts, file, info):
+            types[name] = info.type
+            tensors[name] = stored_tensor(file, info.name, info.type)
+        else:
+            if type is None and info.type in reference.FLOAT_TYPES:
+                types[name] = info.type
+            tensors[name] = TensorSource(info.shape, partial(_floats, parts))
+    write_gguf(Path(path).expanduser(), typed_metadata(file), tensors, types, file.paths + inputs)
+
+
+def _is_tied(model: Decoder) -> bool:
+    table = getattr(model.token_embd, "weight", None)
+    return getattr(model.output, "weight", None) is table
+
+
+def _holders(model: Decoder, stored: dict[str, TensorInfo]) -> dict[str, list[_Held]]:
+    """For each tensor of the file, the parameters whose rows make it up.
+
+    Those that the model never loaded, such as rotary divisors, have none.
+    """
+    if len(model.blk) != len(model.config.layers):
+        raise UnsupportedError("a model whose number of blocks has changed cannot be saved")
+    unplaced = _parameters(model)
+    if "output.weight" not in stored:
+        unplaced.pop("output.weight", None)
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    holders = {}
+    for name, info in stored.items():
+        names = _parameter_names(model, name)
+        holders[name] = parts = [unplaced.pop(each) for each in names if each in unplaced]
+        if not parts:
+            if name.rpartition(".")[0] in modules:
+                raise UnsupportedError(f"the model no longer has {name}, which a GGUF must hold")
+        elif sum(part.weight.shape[0] for part in parts) != math.prod(info.shape[:-1]) or any(
+            part.weight.shape[1] != info.shape[-1] for part in parts
+        ):
+            raise StateError(f"{name} no longer has the shape {info.shape} of {model.path.name}")
+    if unplaced:
+        raise UnsupportedError(f"{model.path.name} has no place for {next(iter(unplaced))}")
+    return holders
+
+
+def _parameter_names(model: Decoder, tensor: str) -> list[str]:
+    """What the model may call a tensor's parts."""
+    if stack := _EXPERTS.fullmatch(tensor):
+        experts = getattr(model.get_submodule(stack[1]), "experts", ())
+        roles = stack[2].split("_")  # gate and up may share a stack, and then take turns
+        return [
+            f"{stack[1]}.experts.{i}.ffn_{r}.weight" for i in range(len(experts)) for r in roles
+        ]
+    for stored, held in _RENAMED.items():
+        tensor = tensor.replace(stored, held)
+    return [tensor, tensor.removesuffix(".weight")]
+
+
+def _parameters(module: nn.Module, prefix: str = "") -> dict[str, _Held]:
+    """Every parameter, named as if there were no adapters."""
+    adapter = None
+    if isinstance(module, LoRALinear):
+        adapter, module = module, module.base
+    if is_foreign(module):
+        raise UnsupportedError(
+            f"a GGUF cannot hold the {type(module).__name__} at {prefix.rstrip('.') or 'the top'}"
+        )
+    found = {}
+    for name, parameter in module.named_parameters(recurse=False):
+        if name == "weight" and isinstance(module, PackedLinear | PackedEmbedding):
+            found[prefix + name] = _Held(module.packed, adapter)
+        else:
+            matrix = parameter.detach().reshape(-1, *parameter.shape[-1:] or (1,))
+            found[prefix + name] = _Held(matrix, adapter if name == "weight" else None)
+    for name, child in module._modules.items():  # named_children skips a module that repeats
+        found |= {} if child is None else _parameters(child, f"{prefix}{name}.")
+    return found
+
+
+def _packed_bytes(weights: list[Packed]) -> Iterator[Tensor]:
+    for weight in weights:
+        yield from (reference.file_rows(weight, ids) for ids in reference.row_slices(weight))
+
+
+def _floats(parts: list[_Held]) -> Iterator[Tensor]:
+    for part in parts:
+        yield from part.floats()
+
+
+def _equals(parts: list[_Held], file: GGUFFile, info: TensorInfo) -> bool:
+    """Whether they hold what loading gave them, which may have been rounded to 16 bits."""
+    count, start = math.prod(info.shape[:-1]), 0
+    original = Packed(info.data.view(count, -1), info.type, (count, info.shape[-1]))
+    try:
+        for rows in _floats(parts):
+            loaded = ops.lookup(original, torch.arange(start, start + len(rows)))
+            if not torch.equal(rows, loaded.to(rows.dtype)):
+                return False
+            start += len(rows)
+        return True
+    finally:
+        file.release(info.name)
