@@ -69,4 +69,4 @@ class KVCache:
         positions = torch.arange(start, start + count, device=self.device)
         places = Places(torch.full_like(positions, slot), positions, positions + 1)
         wanted = torch.tensor([count - 1], device=self.device) if last_only else None
-        return Step(self.layers, places, wanted)
+        return Step(self.layers, places, wanted, n_ctx=self.n_ctx)

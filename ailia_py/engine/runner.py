@@ -64,6 +64,7 @@ class Runner:
 
         table = torch.tensor(list(zip(*rows, strict=True)))
         media = [chunk.media for chunk in chunks if chunk.media is not None]
+        may_replay = may_replay and self.model.replayable
         if may_replay and not media and len(wanted) == len(rows) <= _MOST_REPLAYED_TOKENS:
             result = self.replay("decode", self._forward, table)
         else:
@@ -81,6 +82,7 @@ class Runner:
     def _forward(
         self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        ids, step = table[:1], Step(self.cache.layers, Places(*table[1:]), wanted)
+        ids = table[:1]
+        step = Step(self.cache.layers, Places(*table[1:]), wanted, n_ctx=self.cache.n_ctx)
         embeddings = None if media is None else self.model.embed(ids, media)
         return self.model(ids, step, embeddings=embeddings)[0], step.hidden

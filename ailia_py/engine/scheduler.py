@@ -88,7 +88,7 @@ class Scheduler:
             prefix = generation.keys[:-1] if reuse else []
             shared = [_shared_length(slot.keys, prefix) for slot in self._slots]
             source = max(self._slots, key=lambda slot: (shared[slot.index], slot.owner is None))
-            length = shared[source.index]
+            length, _ = self._around_image(generation, shared[source.index])
             # Sharing only a system prompt is no reason to overwrite another conversation.
             continues = source.owner is None and 2 * length > len(source.keys)
             slot = source if continues else min(free, key=lambda slot: slot.last_used)
@@ -108,6 +108,7 @@ class Scheduler:
             start, drafts = lengths[slot.index], []
             stop = start + 1 if decodes else min(len(generation.keys), start + budget)
             if not decodes:
+                _, stop = self._around_image(generation, stop)
                 budget -= stop - start
             elif self.drafter is not None and start:
                 drafts = self.drafter.draft(
@@ -119,6 +120,16 @@ class Scheduler:
                 wanted = 1 + len(drafts) if stop == len(generation.keys) else 0
                 plan.append((slot, generation, Chunk(slot.index, ids, wanted, media), drafts))
         return plan
+
+    def _around_image(self, generation: Generation, cut: int) -> tuple[int, int]:
+        """The nearest cuts, back and forth, that leave a two-way image whole with its opener."""
+        keys, opener = generation.keys, self.model.config.image_opener
+        if opener and 0 <= cut < len(keys) and keys[cut] < 0:
+            before = next((i for i in range(cut, 0, -1) if keys[i] >= 0), 0)
+            after = next((i for i in range(cut, len(keys)) if keys[i] >= 0), len(keys))
+            if keys[before] == self.model.tokenizer.token_id(opener):
+                return before, after
+        return cut, cut
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

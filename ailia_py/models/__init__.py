@@ -10,14 +10,27 @@ from ailia_py.errors import BrokenFileError, UnsupportedError
 
 from .config import Config, Hyperparameters
 from .decoder import Decoder
+from .gemma2 import Gemma2
+from .gemma3 import Gemma3
 from .gemma4 import Gemma4
 from .llama import Llama
+from .phi3 import Phi3
+from .qwen2 import Qwen2
+from .qwen3 import Qwen3
 from .step import Step
 from .weights import WeightMode, Weights, pick_device
 
 __all__ = ["ARCHITECTURES", "Config", "Decoder", "Step", "load_model", "read_config", "read_model"]
 
-ARCHITECTURES: dict[str, type[Decoder]] = {"gemma4": Gemma4, "llama": Llama}
+ARCHITECTURES: dict[str, type[Decoder]] = {
+    "gemma2": Gemma2,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "llama": Llama,
+    "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
 
 _COMPANIONS = {"clip": "a projector (mmproj)", "gemma4-assistant": "an MTP assistant"}
 

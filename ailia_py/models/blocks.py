@@ -52,7 +52,7 @@ def project(
 def gated_mlp(
     run: Run,
     x: Tensor,
-    norm: nn.Module,
+    norm: nn.Module | None,
     gate: nn.Module,
     up: nn.Module,
     down: nn.Module,
@@ -116,7 +116,8 @@ def attention(
         rotation = Rotation(rotation.cos[0], rotation.sin[0], rotation.interleaved)
         operands = [_operand(norm) for norm in norms]
         queries = ops.rotate_and_store(flat, operands, rotation, cache, step.places)
-        return ops.cached_attention(queries, cache, step.places, layer.scoring).flatten(1)[None]
+        places = run.places(step, layer)
+        return ops.cached_attention(queries, cache, places, layer.scoring).flatten(1)[None]
 
     observe = weights_seen if survey(weights_seen).hooked else None
     queries, *own = (_call(norm, x) for norm, x in zip(norms, heads, strict=True))
@@ -128,10 +129,11 @@ def attention(
         if own:
             reference.store(own[0][0], own[1][0], cache, step.places)
         attend = reference.cached_attention if queries.requires_grad else ops.cached_attention
-        return attend(queries[0], cache, step.places, layer.scoring, observe).flatten(1)[None]
+        places = run.places(step, layer)
+        return attend(queries[0], cache, places, layer.scoring, observe).flatten(1)[None]
     if own:
         run.keys_and_values[layer.cache_layer] = own[0].transpose(1, 2), own[1].transpose(1, 2)
     keys, values = run.keys_and_values[layer.cache_layer]
-    visible = run.visible(layer.scoring.window)
+    visible = run.visible(layer)
     mixed = reference.attend(queries.transpose(1, 2), keys, values, visible, layer.scoring, observe)
     return mixed.transpose(1, 2).flatten(2)

@@ -19,6 +19,7 @@ class LayerConfig:
     mlp_width: int
     scoring: Scoring
     cache_layer: int  # whose keys and values it reads: its own index, unless it shares
+    sees_whole_images: bool = False  # an image's tokens also attend to its later ones
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Config:
     eps: float
     layers: tuple[LayerConfig, ...]
     logit_cap: float = 0.0
+    image_opener: str = ""  # the token before an image, where any layer sees images whole
 
     @property
     def cached_layers(self) -> dict[int, LayerConfig]:

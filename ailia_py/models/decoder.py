@@ -20,6 +20,7 @@ class Decoder(nn.Module):
 
     blk: nn.ModuleList
     embedding_scale = 1.0
+    replayable = True  # false where a step reads values on the host, which no capture repeats
 
     def __init__(self, keys: Hyperparameters, weights: Weights) -> None:
         super().__init__()
@@ -88,6 +89,8 @@ class Decoder(nn.Module):
         ids = ids.to(self.device)
         x = self.embed(ids) if embeddings is None else embeddings
         run = self._start(x, step, attention_mask)
+        if embeddings is not None and self.config.image_opener:
+            run.find_images(ids, self.tokenizer.token_id(self.config.image_opener))
         [x] = run.drop_unwanted(self.transform(run, ids, x))
         if not x.numel():
             return x.new_empty(1, 0, self.config.vocabulary, dtype=torch.float32)

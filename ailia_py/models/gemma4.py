@@ -1,13 +1,16 @@
 """The `gemma4` architecture."""
 
+from dataclasses import replace
+from functools import partial
+
 from torch import Tensor, nn
 
 from ailia_kernels import Scoring
-from ailia_py.errors import UnsupportedError
 
 from .blocks import add_norm, attention, gate_values, gated_mlp, project
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
+from .experts import mix_experts, read_experts
 from .layers import RMSNorm
 from .rotary import Rotary, rotary_from
 from .step import Run
@@ -65,13 +68,51 @@ class Gemma4Block(nn.Module):
         [mixed] = project(run, mixed, [self.attn_output])
         x = add_norm(run, x, mixed, self.post_attention_norm)
 
-        mlp = gated_mlp(run, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "gelu")
+        mlp = self.feed_forward(x, run)
         if layer_input is None:
             return add_norm(run, x, mlp, self.post_ffw_norm, self.layer_output_scale)
         x = add_norm(run, x, mlp, self.post_ffw_norm)
 
         [extra] = project(run, gate_values(run, x, self.inp_gate, layer_input, "gelu"), [self.proj])
         return add_norm(run, x, extra, self.post_norm, self.layer_output_scale)
+
+    def feed_forward(self, x: Tensor, run: Run) -> Tensor:
+        return gated_mlp(run, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "gelu")
+
+
+class Gemma4ExpertBlock(Gemma4Block):
+    """The 26B-A4B's block: routed experts beside the dense MLP."""
+
+    def __init__(
+        self,
+        keys: Hyperparameters,
+        config: Config,
+        layer: LayerConfig,
+        weights: Weights,
+        owns_cache: bool,
+        input_width: int,
+    ) -> None:
+        super().__init__(config, layer, weights, owns_cache, input_width)
+        width, eps = config.width, config.eps
+        count, hidden = keys.count("expert_count"), keys.count("expert_feed_forward_length")
+        self.experts_used = keys.count("expert_used_count")
+        if self.experts_used > count:
+            raise keys.broken("expert_used_count", f"{self.experts_used}, of {count} experts")
+        self.post_ffw_norm_1 = weights.rms_norm("post_ffw_norm_1", eps, width)
+        self.ffn_gate_inp_norm = RMSNorm(weights.tensor("ffn_gate_inp.scale", shape=(width,)), eps)
+        self.ffn_gate_inp = weights.linear("ffn_gate_inp", (count, width))
+        self.pre_ffw_norm_2 = weights.rms_norm("pre_ffw_norm_2", eps, width)
+        self.experts = read_experts(weights, count, hidden, width, "gelu")
+        self.expert_scales = weights.parameter("ffn_down_exps.scale", (count,))
+        self.post_ffw_norm_2 = weights.rms_norm("post_ffw_norm_2", eps, width)
+
+    def feed_forward(self, x: Tensor, run: Run) -> Tensor:
+        dense = self.post_ffw_norm_1(super().feed_forward(x, run))
+        [scores] = project(run, x, [self.ffn_gate_inp], self.ffn_gate_inp_norm)
+        best, chosen = (scores.float() * x.shape[-1] ** -0.5).topk(self.experts_used)
+        shares = best.softmax(-1) * self.expert_scales[chosen]
+        routed = mix_experts(run, self.pre_ffw_norm_2(x), self.experts, chosen, shares)
+        return add_norm(run, dense, routed, self.post_ffw_norm_2)
 
 
 def read_layers(
@@ -110,10 +151,15 @@ def read_rotaries(keys: Hyperparameters, weights: Weights) -> tuple[Rotary, Rota
 class Gemma4(Decoder):
     @staticmethod
     def read_config(keys: Hyperparameters) -> Config:
-        if keys.count("expert_count", 0):
-            raise UnsupportedError("gemma4 models with experts are not supported")
         owners = keys.depth - keys.count("attention.shared_kv_layers", 0)
-        return keys.config(read_layers(keys, {}, owners), keys.real("final_logit_softcapping", 0.0))
+        # No key says so, but E2B and E4B, which have per-layer inputs, read images causally.
+        whole_images = not keys.count("embedding_length_per_layer_input", 0)
+        layers = [
+            replace(layer, sees_whole_images=whole_images and layer.scoring.window > 0)
+            for layer in read_layers(keys, {}, owners)
+        ]
+        config = keys.config(layers, keys.real("final_logit_softcapping", 0.0))
+        return replace(config, image_opener="<|image>" if whole_images else "")
 
     def build(self, keys: Hyperparameters, weights: Weights) -> None:
         config = self.config
@@ -128,8 +174,11 @@ class Gemma4(Decoder):
                 "per_layer_model_proj", (total, config.width)
             )
             self.per_layer_proj_norm = weights.rms_norm("per_layer_proj_norm", config.eps, size)
+        has_experts = keys.count("expert_count", 0) > 0
+        self.replayable = not has_experts
+        block_type = partial(Gemma4ExpertBlock, keys) if has_experts else Gemma4Block
         self.blk = nn.ModuleList(
-            Gemma4Block(config, layer, weights.at(f"blk.{i}"), layer.cache_layer == i, size)
+            block_type(config, layer, weights.at(f"blk.{i}"), layer.cache_layer == i, size)
             for i, layer in enumerate(config.layers)
         )
         self.rotary, self.rotary_swa = read_rotaries(keys, weights)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ailia_kernels import Scoring
+from ailia_kernels import Activation, Scoring
 from ailia_py.errors import UnsupportedError
 
 from .blocks import add_norm, attention, gated_mlp, project
@@ -12,7 +12,7 @@ from .rotary import Rotary, rotary_from
 from .step import Run
 from .weights import Weights
 
-__all__ = ["Llama"]
+__all__ = ["Llama", "LlamaBlock", "read_layers"]
 
 
 class LlamaBlock(nn.Module):
@@ -33,36 +33,57 @@ class LlamaBlock(nn.Module):
         self.ffn_down = weights.linear("ffn_down", (width, layer.mlp_width))
 
     def forward(self, x: Tensor, run: Run, rotary: Rotary) -> Tensor:
+        x = add_norm(run, x, self.attend(x, run, rotary))
+        return add_norm(run, x, self.feed_forward(x, run, "silu"))
+
+    def attend(
+        self,
+        x: Tensor,
+        run: Run,
+        rotary: Rotary,
+        query_norm: nn.Module | None = None,
+        key_norm: nn.Module | None = None,
+    ) -> Tensor:
         qkv = project(run, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
-        mixed = attention(run, self.layer, rotary, qkv, self.attn_weights)
-        x = add_norm(run, x, *project(run, mixed, [self.attn_output]))
-        mlp = gated_mlp(run, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "silu")
-        return add_norm(run, x, mlp)
+        norms = query_norm, key_norm, None
+        mixed = attention(run, self.layer, rotary, qkv, self.attn_weights, norms)
+        return project(run, mixed, [self.attn_output])[0]
+
+    def feed_forward(self, x: Tensor, run: Run, activation: Activation) -> Tensor:
+        linears = self.ffn_gate, self.ffn_up, self.ffn_down
+        return gated_mlp(run, x, self.ffn_norm, *linears, activation)
+
+
+def read_layers(keys: Hyperparameters) -> list[LayerConfig]:
+    """Layers that each write a cache, and all have the file's window if it names one."""
+    if keys.count("expert_count", 0):
+        raise UnsupportedError(f"{keys.architecture} models with experts are not supported")
+    heads = keys.per_layer("attention.head_count")
+    key_heads = keys.per_layer("attention.head_count_kv", heads)
+    mlp_widths = keys.per_layer("feed_forward_length")
+    size = keys.count("attention.key_length", max(1, keys.width // heads[0]))
+    scoring = Scoring(size**-0.5, keys.count("attention.sliding_window", 0))
+    return [
+        LayerConfig(heads[i], key_heads[i], size, mlp_widths[i], scoring, i)
+        for i in range(keys.depth)
+    ]
 
 
 class Llama(Decoder):
+    block_type: type[LlamaBlock] = LlamaBlock
+    interleaved = True  # the converter permutes queries and keys so that neighbours turn together
+
     @staticmethod
     def read_config(keys: Hyperparameters) -> Config:
-        if keys.count("expert_count", 0):
-            raise UnsupportedError("llama models with experts (Mixtral) are not supported")
-        heads = keys.per_layer("attention.head_count")
-        key_heads = keys.per_layer("attention.head_count_kv", heads)
-        mlp_widths = keys.per_layer("feed_forward_length")
-        size = keys.count("attention.key_length", max(1, keys.width // heads[0]))
-        return keys.config(
-            [
-                LayerConfig(heads[i], key_heads[i], size, mlp_widths[i], Scoring(size**-0.5), i)
-                for i in range(keys.depth)
-            ]
-        )
+        return keys.config(read_layers(keys))
 
     def build(self, keys: Hyperparameters, weights: Weights) -> None:
         self.blk = nn.ModuleList(
-            LlamaBlock(self.config, layer, weights.at(f"blk.{index}"))
+            self.block_type(self.config, layer, weights.at(f"blk.{index}"))
             for index, layer in enumerate(self.config.layers)
         )
-        # The converter permutes queries and keys so that neighbours turn together.
-        self.rotary = rotary_from(keys, weights, self.config.layers[0].head_size, interleaved=True)
+        size = self.config.layers[0].head_size
+        self.rotary = rotary_from(keys, weights, size, interleaved=self.interleaved)
 
     def transform(self, run: Run, ids: Tensor, x: Tensor) -> Tensor:
         for block in self.blk:

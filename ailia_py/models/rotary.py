@@ -1,5 +1,7 @@
 """Rotary position embedding."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -17,15 +19,18 @@ class Rotary(nn.Module):
 
     frequency_bits: Tensor
 
-    def __init__(self, frequencies: Tensor, interleaved: bool = False) -> None:
+    def __init__(self, frequencies: Tensor, interleaved: bool = False, gain: float = 1.0) -> None:
         super().__init__()
         # Held as integers, which `.to(torch.bfloat16)` leaves alone: angles need float32.
         self.register_buffer("frequency_bits", frequencies.view(torch.int32), persistent=False)
-        self.interleaved = interleaved
+        self.interleaved, self.gain = interleaved, gain
 
     def forward(self, positions: Tensor) -> Rotation:
         angles = positions.unsqueeze(-1) * self.frequency_bits.view(torch.float32)
-        return Rotation(angles.cos(), angles.sin(), self.interleaved)
+        cos, sin = angles.cos(), angles.sin()
+        if self.gain != 1:  # long-context scalings sharpen attention
+            cos, sin = cos * self.gain, sin * self.gain
+        return Rotation(cos, sin, self.interleaved)
 
 
 def rotary_from(
@@ -35,8 +40,12 @@ def rotary_from(
     *,
     local: bool = False,
     interleaved: bool = False,
+    divisors: str = "rope_freqs",
 ) -> Rotary:
-    """The rotary of a model's global layers, or of its sliding ones, which are never scaled."""
+    """The rotary of a model's global layers, or of its sliding ones, which are never scaled.
+
+    `divisors` names the tensor that slows each frequency, if the file has it.
+    """
     suffix = "_swa" if local else ""
     size = keys.count(f"rope.dimension_count{suffix}", head_size)
     if size % 2 or size > head_size:
@@ -46,11 +55,29 @@ def rotary_from(
     frequencies = frequencies.to(weights.device)
     if local:
         return Rotary(frequencies, interleaved)
-    if "rope_freqs.weight" in weights:
-        frequencies /= weights.tensor("rope_freqs.weight", torch.float32, (size // 2,))
+    if f"{divisors}.weight" in weights:
+        frequencies /= weights.tensor(f"{divisors}.weight", torch.float32, (size // 2,))
     scaling = keys.get("rope.scaling.type", "linear")
+    factor = keys.real("rope.scaling.factor", 0.0) or 1
+    gain = keys.real("rope.scaling.attn_factor", 1.0)
     if scaling == "linear":
-        frequencies /= keys.real("rope.scaling.factor", 0.0) or 1
-    elif scaling != "none":
-        raise UnsupportedError(f"rotary scaling {scaling!r} is not supported; none and linear are")
-    return Rotary(frequencies, interleaved)
+        frequencies /= factor
+    elif scaling == "yarn":
+        ramp = _yarn_ramp(keys, size, base).to(frequencies)
+        frequencies = frequencies.lerp(frequencies / factor, ramp)
+        gain *= 1 + 0.1 * math.log(max(factor, 1))
+    elif scaling not in ("none", "longrope"):
+        raise UnsupportedError(
+            f"rotary scaling {scaling!r:.60} is not supported; none, linear, yarn and longrope are"
+        )
+    return Rotary(frequencies, interleaved, gain)
+
+
+def _yarn_ramp(keys: Hyperparameters, size: int, base: float) -> Tensor:
+    """From 0 for pairs that turn 32 times in the trained context to 1 for those that turn once."""
+    if base <= 1:
+        raise keys.broken("rope.freq_base", f"{base}, and YaRN needs more than 1")
+    context = keys.count("rope.scaling.original_context_length", keys.count("context_length"))
+    fast, slow = (size / 2 * math.log(context / (turns * math.tau), base) for turns in (32, 1))
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
+    return ((torch.arange(size // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ailia_kernels import LayerCache, Places, Rotation
 
+from .config import LayerConfig
 from .rotary import Rotary
 
 __all__ = ["Run", "Step"]
@@ -21,6 +22,7 @@ class Step:
     places: Places
     wanted: Tensor | None = None  # the rows that need logits; None for all
     hidden: Tensor | None = None  # set by the model: those rows after the last norm
+    n_ctx: int = 0  # the most positions that the cache will ever hold; 0 for the model's own
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Run:
     padding: Tensor | None = None  # without a cache: bool [batch, tokens]
     wanted: Tensor | None = None  # the rows to keep, until the others are dropped
     droppable: bool = False  # whether they may be dropped before the logits
+    ahead: Tensor | None = None  # [batch, tokens]: how much of its image follows each token
     keys_and_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     _rotations: dict[Rotary, Rotation] = field(default_factory=dict)
 
@@ -51,14 +54,33 @@ class Run:
         rows, self.wanted = self.wanted, None
         self.step = Step(self.step.cache, Places(*(column[rows] for column in self.step.places)))
         self.positions = self.positions[:, rows]
+        self.ahead = None if self.ahead is None else self.ahead[:, rows]
         self._rotations.clear()
         return tuple(tensor[..., rows, :] for tensor in tensors)
 
-    def visible(self, window: int) -> Tensor:
+    def find_images(self, ids: Tensor, opener: int | None) -> None:
+        """Set `ahead`. An image is a run of -1 that follows the opener; a sound has another."""
+        if opener is None:
+            return
+        order, continues = torch.arange(ids.shape[1], device=ids.device), ids < 0
+        if self.step is not None:
+            continues &= self.step.places.slots == self.step.places.slots.roll(1)
+        first = torch.where(continues, 0, order).cummax(1).values
+        end = torch.where(continues, len(order), order).flip(1).cummin(1).values.flip(1)
+        self.ahead = torch.where(continues & (ids.gather(1, first) == opener), end - order - 1, 0)
+
+    def places(self, step: Step, layer: LayerConfig) -> Places:
+        """With a cache, where each query stands and how far it sees."""
+        if self.ahead is None or not layer.sees_whole_images:
+            return step.places
+        return step.places._replace(lengths=step.places.lengths + self.ahead[0])
+
+    def visible(self, layer: LayerConfig) -> Tensor:
         """Without a cache, the keys that each query sees: [batch, 1, queries, keys]."""
         order = torch.arange(self.positions.shape[1], device=self.positions.device)
-        visible = (order[:, None] >= order)[None]
-        if window:
+        last = order + self.ahead if self.ahead is not None and layer.sees_whole_images else order
+        visible = last.view(-1, len(order), 1) >= order
+        if window := layer.scoring.window:
             visible = visible & (self.positions[:, :, None] - window < self.positions[:, None])
         if self.padding is not None:  # padding sees itself, so that no softmax is empty
             visible = visible & ~self.padding[:, None] | (order[:, None] == order)

@@ -46,6 +46,7 @@ class Weights:
     mode: WeightMode
     device: torch.device
     prefix: str = ""
+    share: tuple[int, int] | None = None  # see `part`
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(WeightMode):
@@ -60,6 +61,10 @@ class Weights:
     def at(self, prefix: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
+    def part(self, index: int, count: int) -> "Weights":
+        """A view in which a stack of matrices is one of `count` equal runs of its rows."""
+        return replace(self, share=(index, count))
+
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.file.tensors
 
@@ -67,6 +72,10 @@ class Weights:
         name = self.prefix + name
         if (info := self.file.tensors.get(name)) is None:
             raise BrokenFileError(f"{self.file.path.name} lacks the tensor {name}")
+        if self.share is not None:
+            index, count = self.share
+            data, rows = info.data.view(count, -1)[index], math.prod(info.shape[:-1]) // count
+            info = replace(info, shape=(rows, info.shape[-1]), n_bytes=len(data), data=data)
         if (shape is not None and info.shape != shape) or 0 in info.shape:
             raise BrokenFileError(
                 f"{self.file.path.name}: {name} has the shape {info.shape}, "

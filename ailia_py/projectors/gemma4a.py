@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from ailia_loaders.audio import SAMPLE_RATE, AudioMedia, import_torchaudio
 from ailia_loaders.gguf_file import GGUFFile
-from ailia_py.errors import InvalidInputError
 from ailia_py.models.layers import RMSNorm
 from ailia_py.models.weights import Weights
 
-from .layers import Clamped, convolution, layer_norm
+from .layers import Clamped, check_waveform, convolution, layer_norm
 from .settings import Settings
 
 __all__ = ["Gemma4AudioPreprocessor", "Gemma4AudioTower", "log_mel"]
@@ -200,11 +199,7 @@ class Gemma4AudioTower(nn.Module):
         self.mm = nn.ModuleDict({"input_projection": w.linear("mm.a.input_projection", shape)})
 
     def forward(self, waveform: Tensor) -> Tensor:
-        if waveform.ndim == 0 or waveform.numel() == 0 or not waveform.is_floating_point():
-            raise InvalidInputError(
-                "a waveform must be floats shaped [..., samples], and not empty; "
-                f"this is {waveform.dtype} {list(waveform.shape)}"
-            )
+        check_waveform(waveform)
         like = self.get_parameter("conv1d.0.conv.weight")
         mel = log_mel(waveform.to(like.device), self.mel_bins).to(like.dtype)
         x = self.conv1d(mel.reshape(-1, *mel.shape[-2:], 1)).flatten(-2)

@@ -18,7 +18,7 @@ from ailia_py.models.weights import Weights
 from .layers import Attention, Clamped, check_pixels, convolution, to_pixels
 from .settings import Settings
 
-__all__ = ["Gemma4ImagePreprocessor", "Gemma4VisionTower"]
+__all__ = ["Gemma4ImagePreprocessor", "Gemma4VisionTower", "token_side"]
 
 MIN_TOKENS, MAX_TOKENS = 70, 1120  # the range that the model was trained on
 _ROTARY_BASE = 100.0
@@ -29,12 +29,16 @@ def _pooled_patches(settings: Settings) -> int:
     return settings.size("projector.scale_factor", default=3)
 
 
+def token_side(settings: Settings) -> int:
+    """In pixels."""
+    return settings.size("patch_size") * _pooled_patches(settings)
+
+
 class Gemma4ImagePreprocessor:
     """Keeps an image near its own size, like llama.cpp, or fills a budget, like transformers."""
 
     def __init__(self, file: GGUFFile, image_tokens: int | None) -> None:
-        settings = Settings(file, "vision")
-        self.cell = settings.size("patch_size") * _pooled_patches(settings)
+        self.cell = token_side(Settings(file, "vision"))
         if image_tokens is not None and image_tokens > MAX_TOKENS:
             raise InvalidInputError(
                 f"image_tokens is {image_tokens}, but Gemma 4 takes at most {MAX_TOKENS}"

@@ -13,7 +13,15 @@ from ailia_kernels import fast_bfloat16
 from ailia_py.errors import InvalidInputError
 from ailia_py.models.weights import Shape, Weights
 
-__all__ = ["Attention", "Clamped", "check_pixels", "convolution", "layer_norm", "to_pixels"]
+__all__ = [
+    "Attention",
+    "Clamped",
+    "check_pixels",
+    "check_waveform",
+    "convolution",
+    "layer_norm",
+    "to_pixels",
+]
 
 _BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 _NO_LIMIT = (-math.inf, math.inf)
@@ -43,6 +51,14 @@ def check_pixels(pixels: Tensor, step: int, largest: int) -> None:
         raise InvalidInputError(
             f"pixels must be floats shaped [3, height, width], or a batch of such, with sides "
             f"{sides}; these are {pixels.dtype} {list(pixels.shape)}"
+        )
+
+
+def check_waveform(waveform: Tensor) -> None:
+    if waveform.ndim == 0 or waveform.numel() == 0 or not waveform.is_floating_point():
+        raise InvalidInputError(
+            "a waveform must be floats shaped [..., samples], and not empty; "
+            f"this is {waveform.dtype} {list(waveform.shape)}"
         )
 
 

@@ -14,7 +14,9 @@ from ailia_loaders.sources import resolve_projector
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models.weights import Shape, WeightMode, Weights, pick_device
 
+from .gemma3 import Gemma3Preprocessor, Gemma3Tower
 from .gemma4a import Gemma4AudioPreprocessor, Gemma4AudioTower
+from .gemma4u import UnifiedAudioPreprocessor, UnifiedAudioTower, UnifiedVisionTower
 from .gemma4v import Gemma4ImagePreprocessor, Gemma4VisionTower
 from .idefics3 import Idefics3Preprocessor, Idefics3Tower
 from .settings import Settings
@@ -34,11 +36,14 @@ class Encoder(NamedTuple):
 
 ENCODERS = {
     "vision": {
+        "gemma3": Encoder(Gemma3Preprocessor, Gemma3Tower),
+        "gemma4uv": Encoder(Gemma4ImagePreprocessor, UnifiedVisionTower),
         "gemma4v": Encoder(Gemma4ImagePreprocessor, Gemma4VisionTower),
         "idefics3": Encoder(Idefics3Preprocessor, Idefics3Tower),
     },
     "audio": {
         "gemma4a": Encoder(Gemma4AudioPreprocessor, Gemma4AudioTower),
+        "gemma4ua": Encoder(UnifiedAudioPreprocessor, UnifiedAudioTower),
     },
 }
 _TOWER_OF = {"image": "vision", "audio": "audio"}

@@ -120,7 +120,7 @@ def test_idefics3_preprocessing_is_read_from_either_file(copy_of, output):
         ({"model_type": None}, BrokenFileError, "no model_type"),
         ({"quantization_config": {"bits": 4}}, UnsupportedError, "already quantized"),
         ({"hidden_act": "relu"}, UnsupportedError, "hidden_act = 'relu'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, UnsupportedError, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, UnsupportedError, "dynamic"),
         ({"hidden_size": "wide"}, BrokenFileError, "config.json.*hidden_size"),
         ({"num_attention_heads": 0}, BrokenFileError, "config.json"),
         ({"num_hidden_layers": 10**9}, BrokenFileError, "1000000000 layers"),

@@ -6,7 +6,17 @@ from pathlib import Path
 
 import gguf
 
-from ailia_loaders.convert import (gemma, gemma3_projector, gemma4, gemma4_projector, gemma4_unified, idefics3, llama, phi3, qwen)
+from ailia_loaders.convert import (
+    gemma,
+    gemma3_projector,
+    gemma4,
+    gemma4_projector,
+    gemma4_unified,
+    idefics3,
+    llama,
+    phi3,
+    qwen,
+)
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
 from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
 from ailia_loaders.convert.requantizing import TensorTypes, override_types, requantize

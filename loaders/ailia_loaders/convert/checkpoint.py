@@ -15,7 +15,15 @@ from safetensors import SafetensorError, safe_open
 from ailia_loaders.convert.writer import TensorSource
 from ailia_loaders.errors import BrokenFileError, FileAccessError, UnsupportedError
 
-__all__ = ["Checkpoint", "Conversion", "read_json", "read_text", "rename", "require_setting"]
+__all__ = [
+    "Checkpoint",
+    "Conversion",
+    "open_weights",
+    "read_json",
+    "read_text",
+    "rename",
+    "require_setting",
+]
 
 # What an architecture's `describe` gives: GGUF metadata, and tensors under their GGUF names.
 Conversion = tuple[dict[str, Any], dict[str, TensorSource]]
@@ -23,6 +31,17 @@ Conversion = tuple[dict[str, Any], dict[str, TensorSource]]
 _PIECE = 1 << 23  # weights read at a time
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _DECODER_PREFIXES = ("model.", "model.language_model.", "model.text_model.", "")
+# How a name starts in transformers, and how published checkpoints may store it instead.
+_STORED_AS = (
+    ("model.language_model.", "language_model.model."),
+    ("lm_head.", "language_model.lm_head."),
+    ("model.vision_tower.", "vision_tower."),
+    ("model.vision_tower.", "vision_tower.vision_model."),
+    ("model.vision_tower.", "model.vision_tower.vision_model."),
+    ("model.multi_modal_projector.", "multi_modal_projector."),
+    ("model.embed_vision.", "model.vision_embedder."),
+    ("model.embed_vision.multimodal_embedder.", "model.embed_vision."),
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -74,11 +93,11 @@ class Checkpoint:
         """The language model's tensors, named as in a text-only checkpoint."""
         config = self.config.get_text_config()
         prefix = next(
-            (p for p in _DECODER_PREFIXES if f"{p}embed_tokens.weight" in self._locations), "model."
+            (p for p in _DECODER_PREFIXES if self._find(f"{p}embed_tokens.weight")), "model."
         )
         shapes = self._expected_shapes(config)
         tensors = {f"model.{name}": self._tensor(prefix + name, shapes[name]) for name in shapes}
-        if "lm_head.weight" in self._locations or not self.config.tie_word_embeddings:
+        if self._find("lm_head.weight") or not self.config.tie_word_embeddings:
             head = self._tensor("lm_head.weight", shapes["embed_tokens.weight"])
             tensors["lm_head.weight"] = head
         return tensors
@@ -109,11 +128,15 @@ class Checkpoint:
             cause = " ".join(str(error).split())
             raise BrokenFileError(f"config.json in {self.folder} is invalid: {cause}") from error
 
-    def _tensor(self, name: str, shape: tuple[int, ...]) -> TensorSource:
-        if name not in self._locations:
-            raise BrokenFileError(f"the checkpoint in {self.folder} lacks the tensor {name}")
+    def _find(self, name: str) -> str | None:
+        others = (name.replace(ours, old, 1) for ours, old in _STORED_AS if name.startswith(ours))
+        return next((each for each in (name, *others) if each in self._locations), None)
+
+    def _tensor(self, wanted: str, shape: tuple[int, ...]) -> TensorSource:
+        if not (name := self._find(wanted) or ""):
+            raise BrokenFileError(f"the checkpoint in {self.folder} lacks the tensor {wanted}")
         path = self._locations[name]
-        with _open_weights(path) as file:
+        with open_weights(path) as file:
             stored = file.get_slice(name)
             stored_shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
         if dtype not in _FLOAT_TYPES:
@@ -129,7 +152,7 @@ class Checkpoint:
             rows = max(1, _PIECE // math.prod(shape[1:]))
             for start in range(0, shape[0] if shape else 1, rows):
                 # Mapping the file anew lets go of the pages that earlier pieces touched.
-                with _open_weights(path) as file:
+                with open_weights(path) as file:
                     if shape:
                         piece = file.get_slice(name)[start : min(start + rows, shape[0])]
                     else:
@@ -142,7 +165,7 @@ class Checkpoint:
     def _locations(self) -> dict[str, Path]:
         locations: dict[str, Path] = {}
         for path in self._weight_files():
-            with _open_weights(path) as file:
+            with open_weights(path) as file:
                 locations |= dict.fromkeys(file.keys(), path)
         return locations
 
@@ -209,7 +232,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _open_weights(path: Path) -> Iterator[Any]:
+def open_weights(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
             _refuse_lfs_pointer(path, file.read(64))

@@ -37,8 +37,10 @@ FILE_TYPES = {
 _ALIASES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 _FLOATS = (Type.F32, Type.F16, Type.BF16)
-# Convolutions, position tables and the audio encoder's first projection.
-_ALWAYS_F32 = re.compile(r"v\.(patch|position)_embd\.|a\.(conv1d|input_projection)\.|.*\.conv_dw\.")
+# Convolutions, position tables, the audio encoder's first projection, and routers.
+_ALWAYS_F32 = re.compile(
+    r"v\.(patch|position)_embd\.|a\.(conv1d|input_projection)\.|.*\.(conv_dw|ffn_gate_inp)\."
+)
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 # For rows that are no multiple of 256: a type with blocks of 32 and at least as many bits.
 _NARROW = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
@@ -69,16 +71,21 @@ def _exceptions(shapes: Shapes, file_type: FileType) -> dict[str, Type]:
     heads = ("output.weight",) if "output.weight" in shapes else _EMBEDDINGS
     types = dict.fromkeys(heads, Type.Q8_0 if file_type.base == Type.Q8_0 else Type.Q6_K)
     types["per_layer_model_proj.weight"] = Type.BF16
+    if "mm.soft_emb_norm.weight" in shapes:  # Gemma 3 stores it transposed, so blocks would not do
+        types["mm.input_projection.weight"] = Type.F16
 
-    values, downs = _in_layer_order(shapes, "attn_v"), _in_layer_order(shapes, "ffn_down")
+    values, downs = _in_layer_order(shapes, "attn_(v|qkv)"), _in_layer_order(shapes, "ffn_down")
+    experts = _in_layer_order(shapes, "ffn_down_exps")
     # Llama 70B: its grouped value matrices are so small that another bit costs nearly nothing.
     grouped = shapes.get("blk.0.attn_v.weight") != shapes.get("blk.0.attn_q.weight")
     if file_type.base == Type.Q4_K and len(downs) == 80 and grouped:
         types |= dict.fromkeys(values, Type.Q5_K)
     if file_type.code == LlamaFileType.MOSTLY_Q4_K_S:
-        types |= dict.fromkeys(values[:4] + downs[: len(downs) // 8], Type.Q5_K)
+        types |= dict.fromkeys(
+            values[:4] + downs[: len(downs) // 8] + experts[: len(experts) // 8], Type.Q5_K
+        )
     elif file_type.code in (LlamaFileType.MOSTLY_Q4_K_M, LlamaFileType.MOSTLY_Q5_K_M):
-        types |= dict.fromkeys(_favoured(values) + _favoured(downs), Type.Q6_K)
+        types |= dict.fromkeys(_favoured(values) + _favoured(downs) + _favoured(experts), Type.Q6_K)
     return types
 
 

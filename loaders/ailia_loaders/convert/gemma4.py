@@ -13,23 +13,32 @@ from ailia_loaders.errors import UnsupportedError
 __all__ = ["describe"]
 
 _NEVER_TURNS = 1e30  # a divisor that brings a rotary frequency to nothing
+_ROUTER_SCALES = {"scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale"}
 
 
 def describe(checkpoint: Checkpoint) -> Conversion:
     config = checkpoint.config.get_text_config()
     # The 12B's configuration has neither of these two settings.
     per_layer_width = getattr(config, "hidden_size_per_layer_input", None) or 0
-    if getattr(config, "enable_moe_block", False):
-        raise UnsupportedError("cannot convert a Gemma 4 with experts, such as the 26B-A4B")
     require_setting(config, "attention_bias", False)
     require_setting(config, "hidden_activation", "gelu_pytorch_tanh")
     require_setting(config, "use_bidirectional_attention", None, "vision")
+    if getattr(checkpoint.config, "vision_config", None) is not None:
+        # GGUF has no key for this: readers take models with per-layer inputs to be causal.
+        mode = None if per_layer_width else "vision"
+        require_setting(config, "use_bidirectional_attention", mode)
     if per_layer_width:
         require_setting(config, "vocab_size_per_layer_input", config.vocab_size)
 
     # transformers builds no K and V for layers that share a cache, so the dead ones are left out.
-    tensors = rename(checkpoint.decoder_tensors(), gguf.MODEL_ARCH.GEMMA4, config.num_hidden_layers)
-    layers = range(config.num_hidden_layers)
+    found, layers = checkpoint.decoder_tensors(), range(config.num_hidden_layers)
+    has_experts = getattr(config, "enable_moe_block", False)
+    scales = {
+        f"blk.{layer}.{new}": found.pop(f"model.layers.{layer}.router.{old}")
+        for layer in (layers if has_experts else ())
+        for old, new in _ROUTER_SCALES.items()
+    }
+    tensors = rename(found, gguf.MODEL_ARCH.GEMMA4, len(layers)) | scales
     sliding = [kind == "sliding_attention" for kind in config.layer_types]
     global_size = config.per_layer_config[sliding.index(False)].head_dim
     sliding_size = config.per_layer_config[sliding.index(any(sliding))].head_dim
@@ -65,6 +74,10 @@ def describe(checkpoint: Checkpoint) -> Conversion:
         # Zero is no cap. Left out, the key would default to 30 in llama.cpp.
         "final_logit_softcapping": float(config.final_logit_softcapping or 0),
     }
+    if has_experts:
+        settings["expert_count"] = config.num_experts
+        settings["expert_used_count"] = config.top_k_experts
+        settings["expert_feed_forward_length"] = config.moe_intermediate_size
     metadata: dict[str, Any] = {"general.architecture": "gemma4"}
     metadata |= {f"gemma4.{key}": value for key, value in settings.items()}
     suppressed = checkpoint.optional_json("generation_config.json").get("suppress_tokens")

@@ -7,9 +7,8 @@ import gguf
 import torch
 
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, rename, require_setting
-from ailia_loaders.convert.vocabulary import read_vocabulary
+from ailia_loaders.convert.decoder import decoder_metadata, rope_settings
 from ailia_loaders.convert.writer import TensorSource
-from ailia_loaders.errors import UnsupportedError
 
 __all__ = ["describe"]
 
@@ -24,34 +23,11 @@ def describe(checkpoint: Checkpoint) -> Conversion:
         if name.split(".")[-2] in ("attn_q", "attn_k"):
             tensors[name] = tensor.map(partial(_pair_neighbours, head_size=config.head_dim))
 
-    rope = config.rope_parameters
-    settings = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "vocab_size": config.vocab_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-        "rope.dimension_count": config.head_dim,
-        "rope.freq_base": float(rope["rope_theta"]),
-    }
-    if rope["rope_type"] == "llama3":
+    settings = rope_settings(config.rope_parameters, "llama3")
+    settings["attention.sliding_window"] = getattr(config, "sliding_window", None)  # Mistral's
+    if config.rope_parameters["rope_type"] == "llama3":
         tensors["rope_freqs.weight"] = TensorSource.of(_llama3_divisors(config))
-    elif rope["rope_type"] == "linear":
-        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(rope["factor"])}
-    elif rope["rope_type"] != "default":
-        raise UnsupportedError(
-            f"cannot convert rotary scaling {rope['rope_type']!r}; "
-            "the supported kinds are default, linear and llama3"
-        )
-
-    metadata: dict[str, Any] = {"general.architecture": "llama"}
-    metadata |= {f"llama.{key}": value for key, value in settings.items()}
-    return metadata | read_vocabulary(checkpoint), tensors
+    return decoder_metadata(checkpoint, "llama", settings), tensors
 
 
 def _pair_neighbours(rows: torch.Tensor, head_size: int) -> torch.Tensor:

@@ -154,7 +154,9 @@ def _read_sentencepiece_model(checkpoint: Checkpoint) -> _Vocabulary:
 
 def _metadata(checkpoint: Checkpoint, vocabulary: _Vocabulary) -> dict[str, Any]:
     size = checkpoint.config.get_text_config().vocab_size
-    if (needed := max(vocabulary.tokens, default=0) + 1) > size:
+    # Gemma 3's text-only models share the tokenizer, but have no row for its image placeholder.
+    ids = [id for id, token in vocabulary.tokens.items() if token.text != "<image_soft_token>"]
+    if (needed := max(ids, default=0) + 1) > size:
         raise BrokenFileError(
             f"the tokenizer in {checkpoint.folder} has {needed} tokens, but the model only {size}"
         )
