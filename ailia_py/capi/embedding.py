@@ -1,37 +1,54 @@
-"""The C source of the shared library: cffi's embedding, behind a start that can fail."""
+"""The C source of the shared library: it starts Python and calls `capi`'s function pointers.
 
-import io
+cffi's embedding would write most of this, but it returns 0, which is SUCCESS, when it cannot
+start, and on Python 3.11 it can abort a process that already runs Python.
+"""
+
 import os
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from string import Template
 
-import cffi
+from ailia_py.capi.signatures import SIGNATURES, Signature
 
-from ailia_py.capi.signatures import PREFIX, SIGNATURES, Signature
+__all__ = ["source"]
 
-__all__ = ["write_source"]
-
-_MODULE = "_ailia_py_library"
-
-# Left alone, cffi would not find a virtual environment, and every function would return 0.
-_START = Template(r"""
+_SOURCE = Template(r"""
+#include <Python.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <unistd.h>
 #include "ailia_llm.h"
 
-static int py_connect(char *problem, size_t size);
-
-static char problem[2048] = "ailia-py could not load cffi; see the standard error stream";
-static int failure;
+static void *functions[$count];
+static _Atomic int connected, failure;
+static char problem[2048];
 static sem_t started;
 
 static void fail(int status, const char *cause) {
+    snprintf(problem, sizeof problem, "ailia-py could not start in %s: %s", $executable, cause);
     failure = status;
-    snprintf(problem, sizeof problem, "ailia-py could not start Python: %s", cause);
+}
+
+/* Several threads may come here at once; they find the same pointers. */
+static void connect_to_capi(void) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *names = PyDict_New();
+    PyObject *ran = names ? PyRun_String($connect, Py_file_input, names, names) : NULL;
+    PyObject *cause = ran ? PyDict_GetItemString(names, "problem") : NULL;
+    if (!ran) {
+        PyErr_Clear();
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, "the import was interrupted");
+    } else if (cause) {
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, PyBytes_AsString(cause));
+    } else {
+        memcpy(functions, PyBytes_AsString(PyDict_GetItemString(names, "table")), sizeof functions);
+        connected = 1;
+    }
+    Py_XDECREF(ran);
+    Py_XDECREF(names);
+    PyGILState_Release(state);
 }
 
 static void start_python(void) {
@@ -48,18 +65,21 @@ static void start_python(void) {
     early.utf8_mode = 1;
     status = Py_PreInitialize(&early);
     PyConfig_InitIsolatedConfig(&config);
-    if (!PyStatus_Exception(status))
+    if (!PyStatus_Exception(status))  /* this is how Python finds a virtual environment */
         status = PyConfig_SetBytesString(&config, &config.executable, $executable);
     if (!PyStatus_Exception(status))
         status = Py_InitializeFromConfig(&config);
     PyConfig_Clear(&config);
     if (PyStatus_Exception(status)) {
-        fail(AILIA_LLM_STATUS_OTHER_ERROR, status.err_msg ? status.err_msg : "it exited");
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, status.err_msg ? status.err_msg : "Python exited");
         return;
     }
+    /* Importing `signal` takes an unhandled SIGINT, and Ctrl-C would no longer end the host. */
+    PyRun_SimpleString("import signal\n"
+                       "if signal.getsignal(signal.SIGINT) is signal.default_int_handler:\n"
+                       "    signal.signal(signal.SIGINT, signal.SIG_DFL)");
     PyEval_SaveThread();
-    if (!py_connect(problem, sizeof problem))
-        failure = AILIA_LLM_STATUS_OTHER_ERROR;
+    connect_to_capi();
 }
 
 /* Python's main thread is our own, because the caller's may be short-lived or short of stack. */
@@ -74,7 +94,7 @@ static void *python_main_thread(void *unused) {
 static void start_once(void) {
     pthread_t thread;
     if (strncmp(Py_GetVersion(), "$version.", strlen("$version."))) {
-        fail(AILIA_LLM_STATUS_OTHER_ERROR, "the process has another version than $version");
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, "the process runs another Python than $version");
     } else if (!Py_IsInitialized()) {
         sem_init(&started, 0, 0);
         if (pthread_create(&thread, NULL, python_main_thread, NULL))
@@ -86,86 +106,53 @@ static void start_once(void) {
 
 static int start(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    static _Atomic int connected;
     pthread_once(&once, start_once);
-    if (failure)
-        return failure;
-    if (!Py_IsInitialized())  /* the host's Python has ended */
-        return AILIA_LLM_STATUS_OTHER_ERROR;
+    if (!failure && !Py_IsInitialized())
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, "the host's Python has ended");
     /* Not within the once: there, a caller that holds the GIL would wait for one that needs it. */
-    if (!connected)
-        connected = py_connect(problem, sizeof problem);
-    return connected ? 0 : AILIA_LLM_STATUS_OTHER_ERROR;
+    if (!failure && !connected)
+        connect_to_capi();
+    return failure;
 }
+
+$exports
 """)
 
 _CONNECT = Template("""
-import sys
-from $module import ffi
-
-sys.path += [folder for folder in $path if folder not in sys.path]
 try:
-    from ailia_py.capi.boundary import entry_point
-    from ailia_py.capi.signatures import PREFIX, SIGNATURES
-
-    for signature in SIGNATURES:
-        name = "py_" + signature.name.removeprefix(PREFIX)
-        on_error = -128 if signature.result == "int " else 0
-        ffi.def_extern(name, error=on_error)(entry_point(signature))
-    problem = b""
+    import ctypes, sys
+    sys.path += [folder for folder in $folders if folder not in sys.path]
+    from ailia_py import capi
+    table = b"".join(bytes(ctypes.cast(getattr(capi, name), ctypes.c_void_p)) for name in $names)
 except Exception as error:
-    problem = f"ailia-py does not import in {sys.executable}: {error!r}".encode(errors="replace")
-
-@ffi.def_extern()
-def py_connect(buffer, size):
-    text = problem[: size - 1] + bytes(1)
-    ffi.memmove(buffer, text, len(text))
-    return not problem
+    problem = repr(error).encode(errors="replace")
 """)
 
 
-def write_source(target: Path, libpython: Path) -> None:
-    builder = cffi.FFI()
-    declarations = [f"{_inner(signature)};" for signature in SIGNATURES]
-    builder.cdef(
-        'extern "Python" { int py_connect(char *, size_t); ' + " ".join(declarations) + "}"
-    )
-    builder.embedding_api("")
+def source(libpython: Path) -> str:
     # The first entry is the folder of the running script, which is no part of the environment.
     folders = [str(Path(folder).absolute()) for folder in sys.path[not sys.flags.safe_path :]]
-    builder.embedding_init_code(_CONNECT.substitute(module=_MODULE, path=ascii(folders)))
-    start = _START.substitute(
+    connect = _CONNECT.substitute(folders=ascii(folders), names=[each.name for each in SIGNATURES])
+    return _SOURCE.substitute(
+        count=len(SIGNATURES),
+        connect=_c_string(connect),
         libpython=_c_string(libpython),
         executable=_c_string(sys.executable),
         version=f"{sys.version_info.major}.{sys.version_info.minor}",
+        exports="\n".join(_export(index, each) for index, each in enumerate(SIGNATURES)),
     )
-    builder.set_source(_MODULE, start + "".join(map(_exported, SIGNATURES)))
-    with redirect_stdout(io.StringIO()):
-        builder.emit_c_code(str(target))
 
 
-def _c_string(path: str | Path) -> str:
-    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(path)) + '"'
+def _c_string(text: str | Path) -> str:
+    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
 
 
-def _inner_name(signature: Signature) -> str:
-    return "py_" + signature.name.removeprefix(PREFIX)
-
-
-def _inner(signature: Signature) -> str:
-    """The declaration of the Python side, to which each pointer is an address."""
-    result = "uintptr_t " if signature.result.endswith("*") else "int "
-    kinds = ["uintptr_t" if kind.endswith("*") else kind for kind, _ in signature.parameters]
-    return f"{result}{_inner_name(signature)}({', '.join(kinds)})"
-
-
-def _exported(signature: Signature) -> str:
-    arguments = [f"(uintptr_t){n}" if kind.endswith("*") else n for kind, n in signature.parameters]
-    call = f"{_inner_name(signature)}({', '.join(arguments)})"
+def _export(index: int, signature: Signature) -> str:
+    arguments = ", ".join(parameter.name for parameter in signature.parameters)
+    call = f"((__typeof__(&{signature.name}))functions[{index}])({arguments})"
     body = {
         "void ": f"if (!start()) {call};",
         "int ": f"int status = start(); return status ? status : {call};",
-        "const char *": f"return start() ? problem : (const char *){call};",
+        "const char *": f"return start() ? problem : {call};",
     }[signature.result]
-    first = "if (done) *done = 0; " if signature.operation == "Generate" else ""
-    return f"static {_inner(signature)};\n{signature.prototype} {{ {first}{body} }}\n"
+    return f"{signature.prototype} {{ {body} }}"

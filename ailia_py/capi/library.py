@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ailia_py.capi.embedding import write_source
+from ailia_py.capi.embedding import source
 from ailia_py.capi.header import header
 from ailia_py.capi.signatures import PREFIX
 from ailia_py.errors import FileAccessError, UnsupportedError
@@ -36,11 +36,10 @@ def build_library(folder: str | os.PathLike[str]) -> tuple[Path, Path]:
         work = Path(scratch.name)
         (work / _HEADER).write_text(header())
         (work / "exports.map").write_text(f"{{ global: {PREFIX}*; local: *; }};")
-        write_source(work / "library.c", libpython)
+        (work / "library.c").write_text(source(libpython))
         command = [
             *compiler,
             *("-shared", "-fPIC", "-O1", "-pthread", f"-I{include}", "library.c", "-o", _LIBRARY),
-            "-D_CFFI_NO_LIMITED_API",  # PyConfig is outside it
             *(str(libpython), "-ldl", "-Xlinker", "-rpath", "-Xlinker", str(libpython.parent)),
             # Python cannot be unloaded, so dlclose must leave the library in place.
             f"-Wl,-soname,{_LIBRARY},--version-script=exports.map,-z,nodelete",
