@@ -1,6 +1,7 @@
 """The same job as Ray tasks. Ray places them, and runs a dead worker's task again elsewhere."""
 
 import functools
+import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -33,7 +34,7 @@ def answer_on_ray(
     except ImportError:
         raise UnsupportedError("--ray needs Ray: pip install 'ailia-py[ray]'") from None
     try:
-        connection = ray.init(address, logging_level="ERROR")
+        connection = ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise StateError(f"cannot join a Ray cluster at {address}: {error}") from error
 

@@ -40,7 +40,7 @@ def command(
                     ray, opener, batch.remaining(), parallel, options.threads, options.device
                 )
             columns = *Progress.get_default_columns(), MofNCompleteColumn()
-            with Progress(*columns, console=console(stderr=True)) as progress:
+            with Progress(*columns, console=console(stderr=True), refresh_per_second=2) as progress:
                 bar = progress.add_task("Requests", total=batch.total, completed=batch.done)
                 for result in results:
                     batch.write(result)

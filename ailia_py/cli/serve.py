@@ -44,7 +44,7 @@ def command(
         service = open_service(replace(options, seed=seed), parallel)
         server = Server(service, listener, queue, api_key)
         server.stop_on_signals()
-        note(f"Serving {service.name} at {server.url}/v1")
+        note(f"Serving {service.name} at {server.url}/v1, with {'an' if api_key else 'no'} API key")
         server.run()
 
 

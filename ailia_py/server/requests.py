@@ -44,10 +44,15 @@ class _Object(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, value: Any) -> Any:
+    def _as_json_means_it(cls, value: Any) -> Any:
+        """Null is absent, and 12.0 is an integer."""
         if not isinstance(value, dict):
             return value
-        return {key: item for key, item in value.items() if item is not None}
+        return {
+            key: int(item) if isinstance(item, float) and item.is_integer() else item
+            for key, item in value.items()
+            if item is not None
+        }
 
 
 class ImageUrl(_Object):
@@ -86,6 +91,14 @@ class ChatMessage(_Object):
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_content(cls, value: Any) -> Any:
+        """Or a misspelled key would become an empty turn."""
+        if isinstance(value, dict) and value.get("role") != "assistant" and "content" not in value:
+            raise ValueError("content is missing")
+        return value
 
 
 class StreamOptions(_Object):

@@ -71,7 +71,7 @@ class ChatShape(Shape):
         return {"message": self._message(delta)} if whole else {"delta": self._change(delta)}
 
     def _message(self, delta: Delta) -> Json:
-        message = fold(delta.events).to_json() | {"refusal": None}
+        message: Json = {**fold(delta.events).to_json(), "refusal": None}
         for index, call in enumerate(message.get("tool_calls", ())):
             call["id"] = self._call_id(delta.choice, index)
             message["content"] = message["content"] or None

@@ -40,7 +40,9 @@ REFUSED = [
     ({"messages": None}, "messages", "missing"),
     ({"messages": []}, "messages", "at least 1"),
     ({"messages": ["Hi"]}, "messages[0]", "an object"),
-    ({"messages": [{"role": "function"}]}, "messages[0].role", "'tool'"),
+    ({"messages": [{"role": "function", "content": ""}]}, "messages[0].role", "'tool'"),
+    ({"messages": [{"role": "user", "text": "Hi"}]}, "messages[0]", "content is missing"),
+    ({"temperature": 1e308, "n": 1.5}, "n", "integer"),
     ({"messages": [user([{"type": "file"}])]}, "messages[0].content[0].type", "'text'"),
     ({"messages": [user([{"type": "text"}])]}, "messages[0].content[0].text", "missing"),
     ({"messages": [user("\ud83d")]}, "messages[0].content[0].text", "surrogate"),
@@ -109,8 +111,9 @@ def test_a_body_that_is_no_request(llama, body):
     assert "the body" in error_of(llama.post(body))["message"]
 
 
-def test_null_means_absent_and_a_byte_order_mark_is_dropped(llama):
-    body = {"messages": HELLO, "max_tokens": 1} | dict.fromkeys(["n", "tools", "audio", "min_p"])
+def test_nulls_whole_floats_and_a_byte_order_mark_are_taken(llama):
+    body = {"messages": [user(None)], "max_tokens": 1.0}
+    body |= dict.fromkeys(["n", "tools", "audio", "min_p"])
     assert llama.post(json.dumps(body).encode("utf-8-sig")).status_code == 200
 
 
