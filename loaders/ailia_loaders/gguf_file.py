@@ -52,6 +52,10 @@ class GGUFFile:
                 f"{expected}; they may come from different models"
             )
 
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """A map cannot be pickled, so the copy opens the file again."""
+        return GGUFFile, (self.path.absolute(),)
+
     def require(self, key: str) -> Any:
         if key not in self.metadata:
             raise BrokenFileError(f"{self.path}: the metadata key {key!r} is missing")
