@@ -14,7 +14,18 @@ _STOCK = {nn.Embedding, nn.Identity, nn.Linear, nn.ModuleList}
 class Survey(NamedTuple):
     hooked: bool  # someone watches, or edits, what passes between the modules
     fusable: bool  # no hook, no foreign module such as an adapter, and no gradient wanted
-    fingerprint: list[int]  # changes when a module or a weight does
+    versions: list[int]  # of every module and weight
+    trained: list[torch.Tensor]
+
+    @property
+    def fingerprint(self) -> list[int]:
+        """Changes when a module or a weight does."""
+        if not self.trained:
+            return self.versions
+        # Fused optimizers write without counting a version, so these are known by their values.
+        with torch.no_grad():
+            norms = torch.stack(torch._foreach_norm(self.trained)).float()
+        return self.versions + norms.view(torch.int32).tolist()
 
 
 def is_foreign(module: nn.Module) -> bool:
@@ -25,13 +36,11 @@ def is_foreign(module: nn.Module) -> bool:
 def survey(model: nn.Module) -> Survey:
     """Runs before every step, so it reads the modules' own tables: `modules()` is slower."""
     hooked = global_state._has_any_global_hook()
-    trained = False
-    kinds = {}
-    fingerprint = []
+    kinds, versions, trained = {}, [], []
     modules = [model]
     for module in modules:
         state = module.__dict__
-        fingerprint.append(id(module))
+        versions.append(id(module))
         if (
             state["_forward_hooks"]
             or state["_forward_pre_hooks"]
@@ -43,10 +52,11 @@ def survey(model: nn.Module) -> Survey:
         kinds[type(module)] = module
         for weight in state["_parameters"].values():
             if weight is not None:
-                trained |= weight.requires_grad
-                fingerprint += weight.data_ptr(), weight._version
+                versions += weight.data_ptr(), weight._version
+                if weight.requires_grad:
+                    trained.append(weight)
         if children := state["_modules"]:
             modules += [child for child in children.values() if child is not None]
     foreign = any(map(is_foreign, kinds.values()))
     fusable = not (hooked or foreign or (trained and torch.is_grad_enabled()))
-    return Survey(bool(hooked), fusable, fingerprint)
+    return Survey(bool(hooked), fusable, versions, trained)

@@ -4,21 +4,22 @@ import math
 import os
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError
 from ailia_py.models import Decoder
 
 from . import adapter_gguf, adapter_peft
+from .factor_pairs import Pairs
 from .lora import Factors, attach_factors, linear_layers, lora_layers
 
 __all__ = ["adapter_files", "load_lora", "save_lora"]
 
 
 def load_lora(
-    model: Decoder, path: str | os.PathLike[str], scale: float = 1.0
+    model: Decoder, path: str | os.PathLike[str], scale: float = 1.0, trainable: bool = False
 ) -> list[nn.Parameter]:
-    """Attach a GGUF adapter or a PEFT folder, and return its parameters, ready to train further.
+    """Attach a GGUF adapter or a PEFT folder, and return its parameters.
 
     `scale` multiplies the adapter's own. If anything is wrong, the model stays as it was.
     """
@@ -46,7 +47,7 @@ def load_lora(
         raise InvalidInputError(f"{path} is an adapter for another model: {problem}")
     if not factors:
         raise InvalidInputError(f"{path} adapts no layer of {model.path.name}")
-    return attach_factors(model, factors)
+    return [factor.requires_grad_(trainable) for factor in attach_factors(model, factors)]
 
 
 def save_lora(model: Decoder, path: str | os.PathLike[str], prefix: str = "model") -> None:
@@ -62,7 +63,7 @@ def save_lora(model: Decoder, path: str | os.PathLike[str], prefix: str = "model
     # Both formats scale by one alpha over each layer's rank. Any other scale goes into b.
     first = next(iter(factors.values()))
     alpha = round(abs(first.scale) * len(first.a), 4) or 1.0
-    pairs: dict[str, tuple[Tensor, Tensor]] = {}
+    pairs: Pairs = {}
     for name, (a, b, scale) in factors.items():
         pairs[name] = a, b * (scale * len(a) / alpha)
         if not all(factor.isfinite().all() for factor in pairs[name]):

@@ -1,6 +1,6 @@
 """What a decoder is given for a prompt, as tensors that gradients can reach."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -66,20 +66,20 @@ def build_prompt(
                 f"not {source.dtype} {list(source.shape)}"
             )
         source = source.tolist()
+    if isinstance(source, Mapping) or not isinstance(source, Collection):
+        raise InvalidInputError(
+            f"a prompt is a text, ids or a list of messages, not a {type(source).__name__}"
+        )
     if isinstance(source, str) or all(isinstance(each, Integral) for each in source):
         if tools or thinking:
             raise InvalidInputError("tools and thinking need messages, not a text or ids")
         return engine.chat.raw_prompt(source, add_bos=isinstance(source, str))
     if not all(isinstance(each, Message) for each in source):
-        source = messages_from_json(_as_json(source))
+        # An earlier reply's message may stand among dictionaries.
+        source = messages_from_json(
+            [m.to_json() if isinstance(m, Message) and not m.media else m for m in source]
+        )
     return engine.prompt(source, parse_tools(tools) if tools else (), thinking)
-
-
-def _as_json(messages: Sequence[Any]) -> Sequence[Any]:
-    """Lets a history of dictionaries take an earlier reply's message."""
-    if not isinstance(messages, list | tuple):
-        return messages
-    return [m.to_json() if isinstance(m, Message) and not m.media else m for m in messages]
 
 
 def _encode(projector: Projector, placed: PlacedMedia, tracked: bool) -> tuple[Tensor, MediaSpan]:

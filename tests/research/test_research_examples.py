@@ -1,0 +1,72 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import ailia_py
+from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs one, and gives its variables and its lines of output."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        capsys.readouterr()
+        variables = runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return variables, capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_the_logit_lens_ends_at_the_model_s_own_choice(example, tiny):
+    found, lines = example("logit_lens.py", "-m", tiny.gguf())
+    model = found["model"]
+    assert len(lines) == len(model.blk)
+    assert (
+        found["best"][:1].tolist() == ailia_py.generate(model, found["args"].text, max_tokens=1).ids
+    )
+
+
+@pytest.mark.parametrize("strength", [0, 8])
+def test_steering_changes_the_text(example, strength):
+    _, lines = example("steering.py", "-m", tiny_llama().gguf(), "--strength", strength)
+    plain, steered = (line.split(":", 1)[1].strip() for line in lines)
+    assert (plain != steered) == bool(strength)
+
+
+@pytest.mark.parametrize("build", [tiny_idefics3, tiny_gemma4])
+def test_saliency_saves_a_shaded_picture(example, build, tmp_path):
+    source, output = tmp_path / "white.png", tmp_path / "saliency.png"
+    Image.new("RGB", (90, 70), "white").save(source)
+    files = "-m", build().gguf("Q4_K_M"), "--mmproj", build().mmproj("F16")
+    example("saliency.py", source, *files, "-o", output)
+    shades = np.array(Image.open(output))
+    assert shades.shape == (70, 90, 3) and shades.min() < 200 < shades.max()
+
+
+def test_lora_lowers_the_loss_and_saves_an_adapter(example, tmp_path):
+    source = tiny_llama().gguf("Q4_K_M")
+    found, lines = example("lora.py", "-m", source, "-o", tmp_path / "a.gguf", "--steps", 3)
+    losses = [float(line.split()[-1]) for line in lines if line.startswith("Step")]
+    assert losses[0] > losses[1] > losses[2]
+    loaded = ailia_py.load_lora(ailia_py.load_model(source), tmp_path / "a.gguf")
+    assert loaded[-1].equal(found["model"].blk[-1].ffn_down.lora_b)
+
+
+@pytest.mark.slow
+def test_smollm_learns_a_fact_that_llama_cpp_repeats(example, smollm, tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    adapter, merged = tmp_path / "fact.gguf", tmp_path / "merged.gguf"
+    found, lines = example("lora.py", "-m", smollm, "-o", adapter)
+    assert "Quimberton" not in lines[0] and lines[-1] == f"After: {found['ANSWER']}"
+    ailia_py.merge_lora(smollm, adapter, merged)
+    for model, lora in ((smollm, str(adapter)), (merged, None)):
+        theirs = llama_cpp.Llama(str(model), lora_path=lora, verbose=False)
+        reply = theirs.create_chat_completion(found["messages"], temperature=0, max_tokens=24)
+        assert reply["choices"][0]["message"]["content"] == found["ANSWER"]
