@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from functools import cache, wraps
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -18,6 +19,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _BACKENDS = {"cpu": "ailia_kernels.cpu"}
+if find_spec("triton"):  # PyTorch brings it on Linux only
+    _BACKENDS["cuda"] = "ailia_kernels.cuda"
 
 
 @cache

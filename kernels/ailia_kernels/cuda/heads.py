@@ -1,0 +1,99 @@
+"""Head norms, rotary and the cache write, in one launch: a program for each head of each token."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import reference
+from ..operands import LayerCache, Norm, Places, Rotation
+from .launch import aligned, launch, power_of_two
+
+
+@triton.jit
+def _head(
+    target, fits, source, gain, eps, cos, sin,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    index = tl.arange(0, triton.next_power_of_2(SIZE))
+    x = tl.load(source + index, index < SIZE, 0).to(tl.float32)
+    y = x if gain is None else x * tl.load(gain + index, index < SIZE, 0).to(tl.float32)
+    if cos is not None:
+        turns = index < 2 * PAIRS
+        if INTERLEAVED:
+            leads, pair, partner = index % 2 == 0, index // 2, index ^ 1
+        else:
+            leads, pair, partner = index < PAIRS, index % PAIRS, (index + PAIRS) % (2 * PAIRS)
+        other = tl.load(source + partner, turns, 0).to(tl.float32)
+        if gain is not None:
+            other *= tl.load(gain + partner, turns, 0).to(tl.float32)
+        other = tl.where(leads, -other, other)
+        y = y * tl.load(cos + pair, turns, 1) + other * tl.load(sin + pair, turns, 0)
+    if eps is not None:
+        y *= tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps)
+    tl.store(target + index, y, (index < SIZE) & fits)
+
+
+@triton.jit(do_not_specialize=["slots", "positions", "slot_count", "capacity"])
+def rotate_kernel(
+    out, cos, sin,
+    queries, query_gain, query_eps,
+    keys, key_gain, key_eps,  # None, with all that follows, in a layer that writes no cache
+    values, value_gain, value_eps,
+    key_cache, value_cache, slots, positions, slot_count, capacity,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    cos += token * PAIRS
+    sin += token * PAIRS
+    if keys is None or head < HEADS:
+        at = (token * HEADS + head) * SIZE
+        _head(out + at, True, queries + at, query_gain, query_eps, cos, sin, SIZE, PAIRS, INTERLEAVED)
+    else:
+        own = (head - HEADS) % KEY_HEADS
+        slot, position = tl.load(slots + token), tl.load(positions + token)
+        fits = (slot >= 0) & (slot < slot_count) & (position >= 0) & (position < capacity)
+        at = (token * KEY_HEADS + own) * SIZE
+        to = ((slot * KEY_HEADS + own) * capacity + position) * SIZE
+        if head < HEADS + KEY_HEADS:
+            _head(key_cache + to, fits, keys + at, key_gain, key_eps, cos, sin, SIZE, PAIRS, INTERLEAVED)
+        else:
+            _head(value_cache + to, fits, values + at, value_gain, value_eps, None, None, SIZE, 0, False)
+
+
+def rotate_and_store(
+    heads: Sequence[Tensor],
+    norms: Sequence[Norm | None],
+    rotation: Rotation,
+    cache: LayerCache,
+    places: Places,
+) -> Tensor:
+    if not (cache.keys.is_contiguous() and cache.values.is_contiguous()):
+        return reference.rotate_and_store(heads, norms, rotation, cache, places)
+    tokens, count, size = heads[0].shape
+    slot_count, key_heads, capacity, _ = cache.keys.shape
+    sources: list[object] = []
+    for x, norm in zip(heads, norms, strict=True):
+        gain = None if norm is None or norm.weight is None else aligned(norm.weight)
+        sources += aligned(x), gain, None if norm is None else float(norm.eps)
+    writes = len(heads) > 1
+    target = *cache, places.slots.contiguous(), places.positions.contiguous(), slot_count, capacity
+    output = heads[0].new_empty(tokens, count, size)
+    launch(
+        rotate_kernel,
+        (tokens, count + 2 * key_heads * writes),
+        output,
+        aligned(rotation.cos),
+        aligned(rotation.sin),
+        *sources,
+        *(target if writes else [None] * 12),
+        HEADS=count,
+        KEY_HEADS=key_heads,
+        SIZE=size,
+        PAIRS=rotation.cos.shape[-1],
+        INTERLEAVED=rotation.interleaved,
+        num_warps=min(4, max(1, power_of_two(size) // 128)),
+    )
+    return output

@@ -1,0 +1,106 @@
+"""Operations on whole rows: table look-up, and the norm with its residual."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import reference
+from ..formats import FORMATS
+from ..operands import Norm, Packed
+from .graph import forbid_capture
+from .launch import aligned, blocks, launch, power_of_two
+from .unpack import read_weights
+
+_LOOKUP_UNITS = 16
+_NORM_ELEMENTS = 1024  # a program takes several rows where they are shorter than this
+
+
+@triton.jit(do_not_specialize=["ids", "rows"])
+def lookup_kernel(
+    out, data, ids, rows, columns, TYPE: tl.constexpr, N: tl.constexpr, UNITS: tl.constexpr
+):
+    index, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * UNITS
+    wanted = tl.load(ids + index + tl.arange(0, 1))
+    row = tl.minimum(tl.maximum(wanted, 0), rows - 1)
+    weights = read_weights(data, row // N, row % N, first, columns, UNITS, TYPE, N)
+    # Raising would need the host to wait, and a stray read would end the process's use of the GPU.
+    weights = tl.where((row == wanted)[None, :], weights, float("nan"))
+    column = first * 32 + tl.arange(0, 32 * UNITS)[:, None]
+    tl.store(out + index * columns + column, weights, column < columns)
+
+
+def lookup(table: Packed, ids: Tensor) -> Tensor:
+    """An id outside a packed table gives a row of NaNs."""
+    if table.type not in FORMATS:
+        if table.type not in reference.FLOAT_TYPES:
+            forbid_capture()
+        return reference.lookup(table, ids)
+    rows, columns = table.shape
+    output = table.data.new_empty(len(ids), columns, dtype=torch.float32)
+    grid = (len(ids), blocks(columns, 32 * _LOOKUP_UNITS))
+    arguments = table.data, ids.to(output.device).contiguous(), rows, columns
+    launch(lookup_kernel, grid, output, *arguments, table.type.name, table.tile_rows, _LOOKUP_UNITS)
+    return output
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_kernel(
+    out, x, gain, eps, residual, scale, rows, width, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    at, inside = row * width + column, (row < rows) & (column < width)
+    y = tl.load(x + at, inside, 0).to(tl.float32)
+    # Every load starts before the sum, whose barrier none could pass.
+    gains = 1.0 if gain is None else tl.load(gain + column, column < width, 0).to(tl.float32)
+    base = 0.0 if residual is None else tl.load(residual + at, inside, 0).to(tl.float32)
+    factor = 1.0 if scale is None else tl.load(scale).to(tl.float32)
+    if eps is not None:
+        y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / width + eps)
+    tl.store(out + at, (base + y * gains) * factor, inside)
+
+
+def normalize(
+    x: Tensor,
+    norm: Norm | None,
+    dtype: torch.dtype,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """(residual + norm(x)) * scale, as `dtype`."""
+    if norm is None and residual is None and x.dtype == dtype:
+        return x
+    output, width = x.new_empty(x.shape, dtype=dtype), x.shape[-1]
+    rows, padded = x.numel() // width, power_of_two(width)
+    together = max(1, _NORM_ELEMENTS // padded)
+    launch(
+        norm_kernel,
+        (blocks(rows, together),),
+        output,
+        aligned(x),
+        None if norm is None or norm.weight is None else aligned(norm.weight),
+        None if norm is None else float(norm.eps),
+        None if residual is None else aligned(residual.expand_as(x)),
+        scale,
+        rows,
+        width,
+        ROWS=together,
+        WIDTH=padded,
+        num_warps=min(16, together * padded // 256),
+    )
+    return output
+
+
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if x.dtype == torch.float64:
+        return reference.rms_norm(x, norm)
+    return normalize(x, norm, x.dtype)
+
+
+def add_norm(
+    residual: Tensor, x: Tensor, norm: Norm | None = None, scale: Tensor | None = None
+) -> Tensor:
+    if x.dtype == torch.float64 or (scale is not None and scale.numel() != 1):
+        return reference.add_norm(residual, x, norm, scale)
+    return normalize(x, norm, torch.promote_types(residual.dtype, x.dtype), residual, scale)

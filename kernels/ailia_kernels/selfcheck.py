@@ -1,0 +1,186 @@
+"""Checks a device's kernels against `reference.py`, on seeded operands of Gemma 4 E2B's shapes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from . import ops, reference
+from .formats import FORMATS
+from .operands import LayerCache, Norm, Packed, Places, Rotation, Scoring, Weight
+
+__all__ = ["Check", "Operands", "checks", "compare", "moved"]
+
+EXACT = 1e-4  # float32 throughout
+HALF = 3e-3  # float16 caches
+ROUNDED = 2e-2  # activations in 8 bits (CPU) or in bfloat16 (many tokens on CUDA)
+
+_WIDTH, _MLP, _HEADS = 1536, 6144, 8
+_TOKENS = (1, 4, 70)  # one, a few, many
+
+
+class Check(NamedTuple):
+    operation: str
+    case: str
+    tolerance: float
+    error: Callable[[torch.device], float]  # relative to the reference's norm
+
+
+class Operands:
+    """Seeded operands, on the CPU."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(1 + 0.2 * self.floats(width), 1e-6)
+
+    def stored(self, type: Type, rows: int, columns: int) -> Packed:
+        """Any bytes are valid codes; the float16 fields are set so that products are near 1."""
+        format = FORMATS[type]
+        shape = (rows * columns // format.block_size, format.block_bytes)
+        blocks = torch.randint(256, shape, dtype=torch.uint8, generator=self._generator)
+        spread = 2**format.bits * (32 if format.groups > 1 else 1) / 2
+        for offset in format.halves:
+            halves = self.floats(len(blocks), 1) / (spread * columns**0.5)
+            blocks[:, offset : offset + 2] = halves.half().view(torch.uint8)
+        return Packed(blocks.view(rows, -1), type, (rows, columns))
+
+    def matrix(self, type: Type, rows: int, columns: int) -> Weight:
+        if type in FORMATS:
+            return reference.tile(self.stored(type, rows, columns))
+        return (self.floats(rows, columns) / columns**0.5).to(reference.FLOAT_TYPES[type])
+
+    def cache(self, lengths: list[int], key_heads: int, size: int) -> LayerCache:
+        """Slots of these lengths, with NaNs beyond them."""
+        shape = (len(lengths), key_heads, max(lengths) + 3, size)
+        cache = LayerCache(self.floats(*shape).half(), self.floats(*shape).half())
+        for slot, length in enumerate(lengths):
+            cache.keys[slot, :, length:] = cache.values[slot, :, length:] = torch.nan
+        return cache
+
+
+def last_places(lengths: list[int], counts: list[int]) -> Places:
+    """The last few tokens of each slot."""
+    slots = torch.arange(len(lengths)).repeat_interleave(torch.tensor(counts))
+    positions = torch.cat([torch.arange(n - k, n) for n, k in zip(lengths, counts, strict=True)])
+    return Places(slots, positions, positions + 1)
+
+
+def moved(operands: Any, device: torch.device) -> Any:
+    """A copy on the device."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Packed):
+            return replace(leaf, data=move(leaf.data))
+        return leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf
+
+    return tree_map(move, operands)
+
+
+def compare(operation: str, arguments: tuple[Any, ...], device: torch.device) -> float:
+    """The worst relative error among an operation's results and the cache; inf for a NaN."""
+    ours, truth = moved(arguments, device), moved(arguments, torch.device("cpu"))
+    results = getattr(ops, operation)(*ours), getattr(reference, operation)(*truth)
+    caches = (
+        [part.nan_to_num() for each in side if isinstance(each, LayerCache) for part in each]
+        for side in (ours, truth)
+    )
+    found, wanted = (tree_leaves(side) for side in zip(results, caches, strict=True))
+    return max(map(_error, found, wanted))
+
+
+def _error(found: Tensor, wanted: Tensor) -> float:
+    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+        return torch.inf
+    ratio = (found.cpu().double() - wanted.double()).norm() / wanted.double().norm()
+    return float(ratio.nan_to_num(torch.inf, torch.inf))
+
+
+def checks(device: torch.device) -> Iterator[Check]:
+    """Operands are made as the checks are asked for, so that few exist at one time."""
+    for operation, case, tolerance, arguments in (
+        each for cases in (_products, _rows, _heads) for each in cases(Operands(), device)
+    ):
+        yield Check(operation, case, tolerance, partial(compare, operation, arguments))
+    yield Check("capture", "replayed on new inputs", EXACT, _replay_error)
+
+
+Cases = Iterator[tuple[str, str, float, tuple[Any, ...]]]
+
+
+def _products(make: Operands, device: torch.device) -> Cases:
+    def inputs(columns: int) -> Iterator[tuple[str, float, Tensor]]:
+        for tokens in _TOKENS:
+            exact = device.type == "cuda" and tokens < _TOKENS[-1]
+            yield f"{tokens} tokens", EXACT if exact else ROUNDED, make.floats(tokens, columns)
+
+    for type in (*FORMATS, *reference.FLOAT_TYPES):
+        down = make.matrix(type, _WIDTH, _MLP)
+        for case, tolerance, x in inputs(_MLP):
+            yield "project", f"{type.name}, {case}", tolerance, (x, [down])
+    norm = make.norm(_WIDTH)
+    sizes = (Type.Q4_K, 2048), (Type.Q4_K, 256), (Type.Q6_K, 256)
+    qkv = [make.matrix(type, rows, _WIDTH) for type, rows in sizes]
+    gate, up = (make.matrix(Type.Q4_K, _MLP, _WIDTH) for _ in range(2))
+    layer_gate = make.matrix(Type.F32, 256, _WIDTH)
+    for case, tolerance, x in inputs(_WIDTH):
+        yield "project", f"norm, Q, K and V, {case}", tolerance, (x, qkv, norm)
+        yield "gated_project", case, tolerance, (x, gate, up, "gelu", norm)
+        yield "gate_values", case, tolerance, (x, layer_gate, make.floats(len(x), 256), "gelu")
+        yield "capped_project", case, tolerance, (20 * x, gate, 30.0)
+
+
+def _rows(make: Operands, device: torch.device) -> Cases:
+    ids = torch.tensor([0, 17, 99, 17])
+    for type in FORMATS:
+        table = make.stored(type, 100, 8960)
+        yield "lookup", f"{type.name}, as stored", EXACT, (table, ids)
+        yield "lookup", f"{type.name}, in tiles", EXACT, (reference.tile(table), ids)
+    norm, scale = make.norm(_WIDTH), torch.tensor([0.7])
+    for tokens in _TOKENS:
+        x, residual = make.floats(2, tokens, _WIDTH)
+        yield "rms_norm", f"{tokens} tokens", EXACT, (x, norm)
+        yield "add_norm", f"{tokens} tokens", EXACT, (residual, x, norm, scale)
+
+
+def _heads(make: Operands, device: torch.device) -> Cases:
+    for size, key_heads, window in ((64, 2, 0), (128, 2, 0), (256, 1, 512), (512, 1, 0)):
+        lengths = [4096, 700]
+        cache = make.cache(lengths, key_heads, size)
+        for counts in ([1, 0], [3, 1], [50, 20]):
+            tokens, places = sum(counts), last_places(lengths, counts)
+            case = f"heads of {size}, {tokens} tokens"
+            heads = [make.floats(tokens, count, size) for count in (_HEADS, key_heads, key_heads)]
+            norms = [make.norm(size), make.norm(size), Norm(None, 1e-6)]
+            angles = make.floats(tokens, size // 2)
+            rotation = Rotation(angles.cos(), angles.sin(), interleaved=size < 256)
+            yield "rotate_and_store", case, HALF, (heads, norms, rotation, cache, places)
+            scoring = Scoring(size**-0.5, window)
+            yield "cached_attention", case, HALF, (heads[0], cache, places, scoring)
+
+
+def _replay_error(device: torch.device) -> float:
+    make, lengths = Operands(), [700]
+    operands = make.floats(1, _WIDTH), make.matrix(Type.Q4_K, _HEADS * 256, _WIDTH)
+    x, weight, cache, places = moved(
+        (*operands, make.cache(lengths, 1, 256), last_places(lengths, [1])), device
+    )
+
+    def step() -> Tensor:
+        queries = ops.project(x, [weight])[0].view(1, _HEADS, 256)
+        return ops.cached_attention(queries, cache, places, Scoring(256**-0.5))
+
+    _, replay = ops.capture(step, device)
+    x.neg_()
+    places.positions.sub_(300)
+    places.lengths.sub_(300)
+    return _error(replay(), step().cpu())
