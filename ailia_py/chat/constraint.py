@@ -40,7 +40,8 @@ class Constraint:
     ) -> None:
         self._grammars, self._format, self._prompt = grammars, grammars.format, prompt
         self._tools, self._required = _chosen(prompt.tools, tool_choice)
-        self._several = parallel_calls and not isinstance(tool_choice, Mapping)
+        only_one = isinstance(tool_choice, Mapping) or self._format.call_is_whole_reply
+        self._several = parallel_calls and not only_one
         self._answer = response_format
         self._idle = not prompt.tools and response_format is None
         self._parser = ReplyParser(grammars.tokenizer, grammars.format, prompt)
@@ -112,7 +113,10 @@ class Constraint:
         if self._required or self._answer is None:
             return f"start: {BLANKS} ({' | '.join(options)})"
         choices = " | ".join([*options, "answer"])
-        return f"start: {BLANKS} ({choices})\nanswer: {json_rule(self._answer.enforced)}"
+        # Where a key opens a call, a blank before the colon lets an answer begin with that key.
+        ambiguous = format.call_is_whole_reply and self._prompt.tools
+        answer = json_rule(self._answer.enforced, **{"key_separator": " ?: ?"} if ambiguous else {})
+        return f"start: {BLANKS} ({choices})\nanswer: {answer}"
 
     def _banned(self) -> list[int]:
         parser = self._parser

@@ -15,8 +15,8 @@ def literal(text: str) -> str:
     return json.dumps(text)
 
 
-def json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE})
+def json_rule(schema: dict[str, Any], **style: str) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | style})
 
 
 def search_pattern(pattern: str) -> str:

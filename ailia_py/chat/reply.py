@@ -92,8 +92,10 @@ class ReplyParser:
                 self.has_content or self.has_thought or self.call_count
             ):
                 found[opener] = "thought"
+        if format.call_is_whole_reply and (self.has_content or self.call_count):
+            return found
         if format.markers_count_anywhere or (self._prompt.tools and self.state == "content"):
-            found[format.call[0]] = "call"
+            found |= dict.fromkeys((format.call[0], *format.other_openers), "call")
         return found
 
     def _take(self, item: str) -> None:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from ailia_py.chat.formats.base import ReplyFormat, Turn
 from ailia_py.chat.formats.gemma4 import Gemma4
+from ailia_py.chat.formats.llama3 import Llama3
+from ailia_py.chat.formats.mistral import MistralArgs, MistralList
 from ailia_py.chat.formats.system_prompt import SystemPrompt
 from ailia_py.chat.formats.tool_call_json import ToolCallJson
 
@@ -17,6 +19,9 @@ __all__ = ["FORMATS", "ReplyFormat", "Turn", "pick_format"]
 FORMATS: tuple[type[ReplyFormat], ...] = (
     Gemma4,
     ToolCallJson,
+    Llama3,
+    MistralArgs,
+    MistralList,
     SystemPrompt,  # fits every template, so it stays last
 )
 

@@ -21,7 +21,10 @@ Turn = dict[str, Any]  # a message as a template sees it
 
 class ReplyFormat(ABC):
     name: str
-    call: tuple[str, str]  # the markers around a call
+    call: tuple[str, str]  # the markers around a call; "" where the call's own syntax ends it
+    other_openers: tuple[str, ...] = ()  # texts that the same stretch may follow
+    inner_markers: tuple[str, ...] = ()  # tokens inside a call
+    call_is_whole_reply = False  # one call at most, and none after content
     thought: tuple[str, str] | None = None
     thought_label = ""  # follows a thought's opener, and is no part of the thought
     quote: str | None = None  # the token around raw strings
@@ -29,9 +32,11 @@ class ReplyFormat(ABC):
     typed_media = True  # whether images go to the template as typed parts, if it takes them
 
     def __init__(self, template: str, tokenizer: Tokenizer) -> None:
-        markers = [*self.call, *(self.thought or ()), *filter(None, [self.quote])]
+        markers = [*self.call, *(self.thought or ()), *self.inner_markers, self.quote]
         self.marker_ids = {
-            text: token for text in markers if (token := tokenizer.token_id(text)) is not None
+            text: token
+            for text in filter(None, markers)
+            if (token := tokenizer.token_id(text)) is not None
         }
 
     @staticmethod

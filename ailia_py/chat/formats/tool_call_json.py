@@ -18,7 +18,7 @@ from ailia_py.errors import ReplyParseError
 if TYPE_CHECKING:
     from ailia_loaders.tokenizer import Tokenizer
 
-__all__ = ["ToolCallJson"]
+__all__ = ["ToolCallJson", "named_rules", "read_members"]
 
 
 class ToolCallJson(ReplyFormat):
@@ -57,7 +57,8 @@ class ToolCallJson(ReplyFormat):
     def read_calls(self, reader: CallReader, tools: Sequence[Tool]) -> Reading[None]:
         listed = yield from reader.skip("[")
         while not listed or not (yield from reader.skip("]")):
-            yield from _read_call(reader)
+            yield from reader.expect("{")
+            yield from read_members(reader)
             if not listed:
                 break
             yield from reader.skip(",")
@@ -67,22 +68,27 @@ class ToolCallJson(ReplyFormat):
         rules = [
             f"start: {BLANKS} {self._calls_rule(several)} {BLANKS} {self.symbol(self.call[1])}",
             r'call: "{\"name\":" " "? named "}"',
-            "named: " + " | ".join(f"call{i}" for i in range(len(tools))),
         ]
-        for i, tool in enumerate(tools):
-            name = literal(json.dumps(tool.name, ensure_ascii=False) + ",")
-            rules.append(rf'call{i}: {name} " "? "\"arguments\":" " "? arguments{i}')
-            rules.append(f"arguments{i}: {json_rule(tool.enforced)}")
-        return "\n".join(rules)
+        return "\n".join(rules + named_rules(tools, "arguments"))
 
     def _calls_rule(self, several: bool) -> str:
         return "call"
 
 
-def _read_call(reader: CallReader) -> Reading[None]:
-    name, written = None, False
+def named_rules(tools: Sequence[Tool], key: str) -> list[str]:
+    """The Lark rule `named`: a tool's quoted name, then its arguments under `key`."""
+    rules = ["named: " + " | ".join(f"call{i}" for i in range(len(tools)))]
+    for i, tool in enumerate(tools):
+        name = literal(json.dumps(tool.name, ensure_ascii=False) + ",")
+        rules.append(rf'call{i}: {name} " "? "\"{key}\":" " "? arguments{i}')
+        rules.append(f"arguments{i}: {json_rule(tool.enforced)}")
+    return rules
+
+
+def read_members(reader: CallReader, name: str | None = None) -> Reading[None]:
+    """The rest of a call's object, through its closing brace. `name` if that is already read."""
+    written = False
     early: list[str] = []  # arguments that come before the name
-    yield from reader.expect("{")
     while not (yield from reader.skip("}")):
         key = yield from reader.key()
         if key == "name" and name is None:
