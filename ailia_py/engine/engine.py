@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -114,6 +115,8 @@ class Engine:
         """
         sampling = sampling or Sampling()
         self.check(prompt, sampling)
+        if suppressed := dict.fromkeys(self.model.tokenizer.suppressed_ids, -1e9):
+            sampling = replace(sampling, logit_bias={**suppressed, **sampling.logit_bias})
         if max_tokens is not None and max_tokens < 0:
             raise InvalidInputError(f"max_tokens must not be negative, but is {max_tokens}")
         if constraint is None and prompt.tools:

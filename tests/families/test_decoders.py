@@ -9,6 +9,7 @@ from ailia_loaders.gguf_file import GGUFFile
 from ailia_py.engine import Engine, Sampling
 from ailia_py.models import load_model
 from support.blocks import error
+from support.rewrite import rewrite
 from support.tiny import tiny_llama
 from support.tiny_families import tiny_decoder, tiny_gemma2, tiny_gemma3, tiny_large_gemma4
 
@@ -165,3 +166,11 @@ def test_longrope_follows_the_text_without_a_cache_and_n_ctx_with_one():
     for n_ctx, expected in ((24, short), (25, long)):
         _, logprobs = generate(model, prompt, 1, n_ctx=n_ctx)
         assert error(centred(logprobs[0]), centred(expected[-1])) < 1e-3
+
+
+def test_suppressed_tokens_are_never_sampled(tmp_path):
+    path, prompt = MODELS["gemma4 12B"]().gguf(), IDS[0, :5].tolist()
+    _, logprobs = generate(load_model(path, "cpu", "float32"), prompt, 1)
+    best, second = logprobs[0].topk(2).indices.tolist()
+    other = rewrite(path, tmp_path / "other.gguf", {"tokenizer.ggml.suppress_tokens": [best]})
+    assert generate(load_model(other, "cpu", "float32"), prompt, 1)[0] == [second]

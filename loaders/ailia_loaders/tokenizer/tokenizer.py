@@ -33,7 +33,7 @@ class Tokenizer:
         self.tokens = vocabulary.tokens
         self.added_ids = vocabulary.control | vocabulary.user_defined
         self.bos_id, self.eos_id = vocabulary.bos_id, vocabulary.eos_id
-        self.stop_ids = vocabulary.stop_ids
+        self.stop_ids, self.suppressed_ids = vocabulary.stop_ids, vocabulary.suppressed_ids
         self.chat_template: str | None = read_value(metadata, "tokenizer.chat_template", str, None)
 
         sentencepiece = self._model == "llama"

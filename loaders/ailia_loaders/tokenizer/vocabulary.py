@@ -75,6 +75,9 @@ class Vocabulary:
         self.types[spelled] = TokenType.CONTROL
         named = (self.eos_id, *map(role, _STOP_ROLES))
         self.stop_ids = frozenset(spelled).union(i for i in named if i is not None)
+        key = "tokenizer.ggml.suppress_tokens"
+        suppressed = read_list(metadata, key, {int}) if key in metadata else []
+        self.suppressed_ids = frozenset(i for i in suppressed if 0 <= i < size)  # never sampled
 
         self.control = self.ids_of_type(TokenType.CONTROL) | self.ids_of_type(TokenType.UNKNOWN)
         user_defined = self.ids_of_type(TokenType.USER_DEFINED)
