@@ -5,6 +5,7 @@ calls the modules so that hooks, adapters and gradients work.
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -44,7 +45,9 @@ def project(
         return [linear(x) for linear in linears]
     products = ops.project(x.flatten(0, 1), [_weight(each) for each in linears], _operand(norm))
     return [
-        (product if linear.bias is None else product + linear.bias).unflatten(0, x.shape[:2])
+        (product if linear.bias is None else product + cast(Tensor, linear.bias)).unflatten(
+            0, x.shape[:2]
+        )
         for product, linear in zip(products, linears, strict=True)
     ]
 

@@ -32,9 +32,10 @@ class Phi3Block(nn.Module):
         [qkv] = project(run, x, [self.attn_qkv], self.attn_norm)
         heads = qkv.split(self.qkv_widths, -1)
         mixed = attention(run, self.layer, rotary, heads, self.attn_weights)
-        x = add_norm(run, x, *project(run, mixed, [self.attn_output]))
+        x = add_norm(run, x, project(run, mixed, [self.attn_output])[0])
         gates, values = project(run, x, [self.ffn_up], self.ffn_norm)[0].chunk(2, -1)
-        return add_norm(run, x, *project(run, nn.functional.silu(gates) * values, [self.ffn_down]))
+        [mlp] = project(run, nn.functional.silu(gates) * values, [self.ffn_down])
+        return add_norm(run, x, mlp)
 
 
 class Phi3(Decoder):

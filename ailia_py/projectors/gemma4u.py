@@ -30,10 +30,9 @@ class UnifiedVisionTower(nn.Module):
         settings, v = Settings(w.file, "vision"), w.at("v")
         self.side, width = token_side(settings), settings.size("embedding_length")
         values = 3 * self.side**2
-        self.patch_norm = nn.ModuleDict(
-            (name, layer_norm(v, f"patch_norm.{name}", _LAYER_NORM_EPS, size))
-            for name, size in (("1", values), ("2", width), ("3", width))
-        )
+        self.patch_norm = nn.ModuleDict()
+        for name, size in (("1", values), ("2", width), ("3", width)):
+            self.patch_norm[name] = layer_norm(v, f"patch_norm.{name}", _LAYER_NORM_EPS, size)
         self.patch_embd = v.linear("patch_embd", (width, values))
         positions = v.info("position_embd.weight").shape[1:2]
         self.position_embd = v.parameter("position_embd.weight", (2, *positions, width))

@@ -170,7 +170,7 @@ def test_llama_cpp_gives_the_same_embeddings(size):
         assert mtmd.mtmd_input_chunk_get_n_tokens(chunk) == len(embeddings)
         assert mtmd.mtmd_encode_chunk(context, chunk) == 0
         theirs = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), embeddings.shape)
-        assert error(embeddings, theirs) < 0.01  # its convolutions and GELU are float16
+        assert error(embeddings, theirs) < 1e-3
         mtmd.mtmd_input_chunks_free(chunks)
         mtmd.mtmd_bitmap_free(bitmap)
     mtmd.mtmd_free(context)
