@@ -7,19 +7,10 @@ from hypothesis import strategies as st
 from ailia_kernels import FORMATS, ops, reference
 from ailia_kernels.cpu import isa, launch, packed
 from ailia_kernels.cpu.compiler import Specialization, machine_code
-from support.blocks import error, gguf_values, random_packed
+from support.blocks import eight_bit, error, gguf_values, random_packed
 
 each_type = pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
 seeds = st.integers(0, 2**31)
-
-
-def eight_bit(x):
-    """What the kernel makes of its activations, so that the rest can be checked tightly."""
-    groups = x.unflatten(1, (-1, 32))
-    peak = groups.abs().amax(-1, keepdim=True)
-    return ((groups * torch.tensor(127.0).div(peak.clamp(min=1e-30))).round() * peak / 127).flatten(
-        1
-    )
 
 
 @each_type

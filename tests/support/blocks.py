@@ -22,6 +22,14 @@ def gguf_values(weight):
     return torch.from_numpy(gguf.dequantize(weight.data.numpy(), weight.type))
 
 
+def eight_bit(x):
+    """What the kernel makes of its activations, so that the rest can be checked tightly."""
+    groups = x.unflatten(-1, (-1, 32))
+    peak = groups.abs().amax(-1, keepdim=True)
+    codes = (groups * torch.tensor(127.0).div(peak.clamp(min=1e-30))).round()
+    return (codes * peak / 127).flatten(-2)
+
+
 def error(ours, truth):
     ours, truth = torch.as_tensor(ours).double(), torch.as_tensor(truth).double()
     assert ours.shape == truth.shape
