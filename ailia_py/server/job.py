@@ -13,6 +13,9 @@ from .shapes import Json, Shape
 
 __all__ = ["Job"]
 
+# Sending takes a core from the kernels for a moment, so a fast model's deltas go out in groups.
+_SECONDS_BETWEEN_WAKES = 0.05
+
 
 @dataclass(eq=False)
 class Job:
@@ -38,6 +41,8 @@ class Job:
     running: dict[Choice, Generation] = field(default_factory=dict)
     _started: int = 0
     _cached_tokens: int = 0
+    _announced: int = 0  # of the deltas
+    _next_wake: float = 0
 
     def start(self, engine: Engine, free_slots: int) -> int:
         """Submit the next choices, and return how many."""
@@ -54,7 +59,9 @@ class Job:
                 top_logprobs=self.top_logprobs,
             )
             self._started += 1
-            self._publish(choice.start())
+            self.deltas += choice.start()
+        if self._started and not before:
+            self._announce()
         return self._started - before
 
     def collect(self, engine: Engine) -> None:
@@ -64,14 +71,16 @@ class Job:
                 raise generation.error
             if generation.tokens and self.first_token_time is None:
                 self.first_token_time = time.monotonic()
-            self._publish(choice.read(generation))
+            self.deltas += choice.read(generation)
             if choice.finish:
                 engine.cancel(self.running.pop(choice))
-                self._cached_tokens += generation.cached_tokens * (
-                    choice.index % self.request.n == 0
-                )
+                if choice.index % self.request.n == 0:
+                    self._cached_tokens += generation.cached_tokens
         if not self.running and self._started == len(self.choices):
             self.end(engine)
+        elif len(self.deltas) > self._announced and (now := time.monotonic()) >= self._next_wake:
+            self._next_wake = now + _SECONDS_BETWEEN_WAKES
+            self._announce()
 
     def end(self, engine: Engine, error: ApiError | None = None) -> None:
         for generation in self.running.values():
@@ -100,7 +109,7 @@ class Job:
             raise self.error
         return self.shape.whole(self.deltas) | {"usage": self.usage()}
 
-    def _publish(self, deltas: list[Delta]) -> None:
-        self.deltas += deltas
-        if deltas and self.request.stream:
+    def _announce(self) -> None:
+        self._announced = len(self.deltas)
+        if self.request.stream:
             self.wake()
