@@ -1,6 +1,7 @@
 """`AiliaLLM`: the vendor's Python class, with the same methods, defaults and errors."""
 
 import codecs
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import index as whole
@@ -24,9 +25,15 @@ _CLOSED = "this AiliaLLM is closed"
 class AiliaLLM:
     """A model, its options and one reply at a time. A failing call raises `AiliaLLMError`."""
 
+    _session: Session | None = None  # once closed
+
     def __init__(self) -> None:
-        self._session: Session | None = Session()
+        self._session = Session()
         self._context_full = False
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # by then, modules may be gone
+            self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -35,7 +42,7 @@ class AiliaLLM:
         self.close()
 
     def close(self) -> None:
-        """Free the model now, as garbage collection would later."""
+        """Free the model, and hand its GPU memory back. It may be called again."""
         session, self._session = self._session, None
         if session is not None:
             session.close()

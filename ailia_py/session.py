@@ -14,10 +14,16 @@ import torch
 from ailia_loaders.gguf_file import GGUFFile
 from ailia_py.backends import backend_at, refuse_qnn
 from ailia_py.chat import Message, ReplyParser, Tool, messages_from_json, parse_tools
-from ailia_py.chat.json_input import checked_text
+from ailia_py.chat.json_input import checked_text, kind_of
 from ailia_py.chat.structs import StructMessage, messages_from_structs
 from ailia_py.engine import Engine, Generation, Sampling
-from ailia_py.errors import AiliaError, ContextFullError, FileAccessError, StateError
+from ailia_py.errors import (
+    AiliaError,
+    ContextFullError,
+    FileAccessError,
+    InvalidInputError,
+    StateError,
+)
 from ailia_py.models import read_model
 from ailia_py.models.weights import WeightMode, Weights
 from ailia_py.projectors import Projector
@@ -130,7 +136,7 @@ class Session:
     def open_projector(self, path: FilePath, image_tokens: int | None = None) -> None:
         model = self.engine.model
         weights = Weights(GGUFFile(_gguf_path(path)), model.weight_mode, model.device)
-        self.engine.projector = Projector(weights, image_tokens)
+        self.engine.projector = Projector(weights, image_tokens, self._device is not None)
 
     def set_thinking(self, enabled: bool) -> None:
         self._set_options(self._tools, enabled)
@@ -192,6 +198,8 @@ class Session:
         return reply.parser.reply().to_json()
 
     def token_count(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise InvalidInputError(f"the text must be a string, not {kind_of(text)}")
         return len(self.engine.model.tokenizer.encode(checked_text(text, "the text")))
 
     def prompt_token_count(self) -> int:
@@ -239,9 +247,11 @@ def _return_memory() -> None:
 
 def _gguf_path(path: FilePath) -> Path:
     """The ailia functions take a local file, never a hub name or a folder to convert."""
+    if not isinstance(path, FilePath):
+        raise InvalidInputError(f"the path must be a string, not {kind_of(path)}")
     local = Path(os.fsdecode(path))
     if os.path.isdir(local):  # noqa: PTH112  (Path.is_dir raises on a name that is too long)
-        raise FileAccessError(f"'{os.fsdecode(path)}' is not a GGUF file; it names a folder")
+        raise FileAccessError(f"cannot open '{local}': it is a folder, not a GGUF file")
     if local.suffix.lower() == ".qnn":
         refuse_qnn()
     return local

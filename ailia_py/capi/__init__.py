@@ -42,6 +42,6 @@ def _function_pointer(signature: Signature) -> Any:
 
     kinds = [signature.result, *(parameter.type for parameter in signature.parameters)]
     received: list[Any] = [_SCALARS.get(kind, ctypes.c_void_p) for kind in kinds]
-    function = ctypes.CFUNCTYPE(*received)(entry_point(signature))
+    function: Any = ctypes.CFUNCTYPE(*received)(entry_point(signature))
     function.restype, *function.argtypes = map(_STRINGS.get, kinds, received)
     return function

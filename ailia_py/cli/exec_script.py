@@ -46,8 +46,12 @@ def command(
 def _serve_child_processes() -> None:
     """Python processes that the script starts, such as multiprocessing's, import it anew."""
     folder = tempfile.mkdtemp(prefix="ailia-py-exec-")
-    owner = os.getpid()  # a forked child must not remove it
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove(owner: int = os.getpid()) -> None:
+        if os.getpid() == owner:  # a forked child must not remove it
+            shutil.rmtree(folder, ignore_errors=True)
+
     Path(folder, "ailia_llm.py").write_text(_FOR_CHILDREN)
     sys.path.insert(0, folder)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))

@@ -172,9 +172,19 @@ class Machine:
 
 
 WEIGHTS = {
-    "destroy_and_create": 1, "setup": 2, "open": 4, "open_projector": 2, "open_assistant": 5,
-    "sampling": 3, "thinking": 4, "tools": 4, "prompt": 12, "generate": 80,
-    "response": 20, "short_buffer": 4, "count": 20,
+    "destroy_and_create": 1,
+    "setup": 2,
+    "open": 4,
+    "open_projector": 2,
+    "open_assistant": 5,
+    "sampling": 3,
+    "thinking": 4,
+    "tools": 4,
+    "prompt": 12,
+    "generate": 80,
+    "response": 20,
+    "short_buffer": 4,
+    "count": 20,
 }
 
 

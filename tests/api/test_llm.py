@@ -72,6 +72,7 @@ def test_errors_carry_the_detail_and_the_code(llm):
     assert "missing.gguf" in llm.get_error_detail()
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (str(copy), copy.code) == (f"{llm.get_error_detail()} code:-2", -2)
+    assert code_of(llm.open, None) == code_of(llm.token_count, b"bytes") == -1
     assert code_of(AiliaLLM.get_qnn_model_name) == -15
     assert code_of(next, llm.generate([{"role": "tool", "content": {"count": 12}}])) == -7
 

@@ -2,6 +2,7 @@ import base64
 import gc
 import os
 import weakref
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -36,8 +37,8 @@ def history(**part):
 def start(llm, messages):
     """The length of the prompt, and the text of the first tokens of its reply."""
     generate = llm.generate if "media_data" in messages[0] else llm.generate_json
-    deltas = [delta for _, delta in zip(range(4), generate(messages, temp=0), strict=False)]
-    return llm.prompt_token_count(), "".join(deltas)
+    text = "".join(islice(generate(messages, temp=0), 4))
+    return llm.prompt_token_count(), text
 
 
 def embeddings_of(llm, ways):
@@ -135,8 +136,6 @@ def test_smolvlm_describes_the_picture_in_every_format(smolvlm, format):
     with AiliaLLM() as llm:
         llm.open(smolvlm[0])
         llm.open_multimodal_projector(smolvlm[1], image_tokens=64)
-        deltas = zip(
-            range(60), llm.generate(struct(data=pictures.encode(format)), temp=0), strict=False
-        )
-        text = "".join(delta for _, delta in deltas).lower()
-    assert all(word in text for word in ("red", "circle", "blue", "square")), text
+        deltas = llm.generate(struct(data=pictures.encode(format)), temp=0)
+        text = "".join(islice(deltas, 200)).lower()
+    assert "red circle" in text and "blue square" in text, text

@@ -91,7 +91,8 @@ def test_token_counts(llm):
     assert llm.number("GetTokenCount", b"<turn|>") == 1
     count = llm.ok(llm.prompt(user("Hello"))).number("GetPromptTokenCount")
     rendered = b"<bos><|turn>user\nHello<turn|>\n<|turn>model\n"
-    assert count == llm.number("GetTokenCount", rendered)
+    endings = b"", b"<|channel>thought\n<channel|>"  # one template adds an empty thought
+    assert count in [llm.number("GetTokenCount", rendered + ending) for ending in endings]
     llm.deltas(1)
     assert llm.ok(llm.prompt(user("Hello"))).number("GetPromptTokenCount") == count  # though reused
 
@@ -119,6 +120,15 @@ def test_the_seed_restarts_with_every_prompt(llm):
     varied = [reply(temp=2, top_k=0, top_p=1, seed=seed) for seed in range(6)]
     assert len(set(varied)) > 1
     assert b"".join(llm.ok(llm.prompt()).deltas(12)) == varied[-1]
+
+
+@choice
+def test_the_largest_counts_are_usable(new, model, assistant):
+    most = c_uint(2**32 - 1)
+    new.ok(new.SetNumThreads(most)).ok(new.open(model, most)).ok(
+        new.open_assistant(assistant, most)
+    )
+    assert new.ok(new.sampling(top_k=most, seed=most)).ok(new.prompt()).deltas(3)
 
 
 @choice
