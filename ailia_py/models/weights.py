@@ -93,7 +93,8 @@ class Weights:
         if info.type in FLOAT_TYPES:
             values = info.data.view(FLOAT_TYPES[info.type]).to(self.device, dtype, copy=True)
         else:
-            values = ops.dequantize(_as_stored(info), dtype).to(self.device)
+            stored = _as_stored(replace(info, data=info.data.to(self.device)))
+            values = ops.dequantize(stored, dtype)
         self.file.release(info.name)
         return values.view(info.shape)
 
@@ -142,8 +143,16 @@ class Weights:
             tiled = ops.tile(_as_stored(info))
             self.file.release(info.name)
             return replace(tiled, data=tiled.data.to(self.device))
+        if info.type == gguf.GGMLQuantizationType.F32 and _holds_bfloat16(info):
+            return self.tensor(name, torch.bfloat16)
         # The rarer quantized types lose far more than bfloat16 does.
         return self.tensor(name, FLOAT_TYPES.get(info.type, torch.bfloat16))
+
+
+def _holds_bfloat16(info: TensorInfo) -> bool:
+    """Converters often widen bfloat16 to F32. Narrowing it again loses nothing."""
+    low_halves = info.data.view(torch.int16)[::2]
+    return not (low_halves[:64].any() or low_halves.any())
 
 
 def _as_stored(info: TensorInfo) -> Packed:
