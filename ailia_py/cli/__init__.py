@@ -25,6 +25,7 @@ COMMANDS = {
     "serve": "serve",
     "batch": "batch",
     "inspect": "inspect",
+    "doctor": "doctor",
     "convert": "convert",
     "merge-lora": "merge_lora",
     "eval": "evaluate",

@@ -1,7 +1,8 @@
 """One reply in the making."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -11,7 +12,7 @@ from ailia_py.chat import Constraint, Prompt
 from ailia_py.errors import AiliaError
 
 from .media import Encoded
-from .sampling import Distribution, Sampler, largest
+from .sampling import Distribution, Sampler, drawn, largest
 
 __all__ = ["Draft", "Finish", "Generation", "Logprobs"]
 
@@ -62,6 +63,7 @@ class Generation:
                 self.keys[position] = encoded.key
         self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
         self._max_tokens, self._n_ctx = max_tokens, n_ctx
+        self._proposed_from: Tensor | None = None  # the logits, if they are to be reported
 
     @property
     def room(self) -> int:
@@ -84,10 +86,9 @@ class Generation:
         Returns how many drafts were kept.
         """
         kept = 0
-        try:
+        with self._failing_alone():
             for row, draft in zip(logits, [*drafts, None], strict=True):
-                allowed = None if self._constraint is None else self._constraint.allowed()
-                target = self.sampler.distribution(row, allowed)
+                target = self._distribution(row)
                 if draft is None:
                     token = self.sampler.draw(target)
                 else:
@@ -96,19 +97,42 @@ class Generation:
                 if self.finish or draft is None or token != draft.token:
                     break
                 kept += 1
-        except AiliaError as error:  # one reply's failure must not end the others in its batch
-            self.finish, self.error = "error", error
         self.drafted += len(drafts)
         self.accepted += kept
         return kept
 
-    def _commit(self, token: int, logits: Tensor) -> None:
+    def propose(self, logits: Tensor) -> Tensor:
+        """Half of `advance`, for one row: the token [1], still on the device. `settle` follows."""
+        self._proposed_from = None if self._top_logprobs is None else logits.clone()
+        with self._failing_alone():
+            return self.sampler.pick(self._distribution(logits))
+        return logits.new_zeros(1, dtype=torch.long)
+
+    def settle(self, token: int) -> None:
+        """Commit the proposed token, now that it has been read."""
+        if self.finish is None:
+            with self._failing_alone():
+                self._commit(drawn(token), self._proposed_from)
+
+    @contextmanager
+    def _failing_alone(self) -> Iterator[None]:
+        """One reply's failure must not end the others in its batch."""
+        try:
+            yield
+        except AiliaError as error:
+            self.finish, self.error = "error", error
+
+    def _distribution(self, logits: Tensor) -> Distribution:
+        allowed = None if self._constraint is None else self._constraint.allowed()
+        return self.sampler.distribution(logits, allowed)
+
+    def _commit(self, token: int, logits: Tensor | None) -> None:
         if token in self._stop_ids:
             self.finish = "stop"
             return
         if self._constraint is not None:
             self._constraint.accept(token)
-        if self._top_logprobs is not None:
+        if self._top_logprobs is not None and logits is not None:
             logprobs = logits.log_softmax(0)
             values, ids = largest(logprobs, self._top_logprobs)
             top = list(zip(ids.tolist(), values.tolist(), strict=True))

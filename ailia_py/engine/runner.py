@@ -10,12 +10,15 @@ from ailia_kernels import Places, ops
 from ailia_py.models import Decoder, Step
 
 from .cache import KVCache
+from .transfer import send, staged
 
 __all__ = ["Chunk", "Runner"]
 
 Result = TypeVar("Result")
 
 _MOST_REPLAYED_TOKENS = 16  # beyond this, Python's share of a step is too small to matter
+# Except on a GPU, where it is most of a prefill. These are the usual sizes of a full chunk.
+_REPLAYED_CHUNKS = (128, 256, 512, 1024)
 
 
 class Chunk(NamedTuple):
@@ -37,12 +40,12 @@ class Runner:
         self._replays.clear()
 
     def replay(self, name: str, function: Callable[..., Result], *inputs: Tensor) -> Result:
-        """`function(*inputs)`, captured once for each shape. The next call overwrites the result."""
+        """`function(*inputs)`, captured once for each shape. A later call overwrites the result."""
         key = (name, self.cache.capacity, *(tensor.shape for tensor in inputs))
         if key in self._replays:
             fixed, replay = self._replays[key]
             for target, tensor in zip(fixed, inputs, strict=True):
-                target.copy_(tensor)
+                target.copy_(staged(tensor, target.device), non_blocking=target.is_cuda)
             return replay()
         fixed = [tensor.to(self.cache.device, copy=True) for tensor in inputs]
         result, replay = ops.capture(lambda: function(*fixed), self.cache.device)
@@ -64,20 +67,30 @@ class Runner:
 
         table = torch.tensor(list(zip(*rows, strict=True)))
         media = [chunk.media for chunk in chunks if chunk.media is not None]
-        may_replay = may_replay and self.model.replayable
-        if may_replay and not media and len(wanted) == len(rows) <= _MOST_REPLAYED_TOKENS:
+        may_replay, device = may_replay and self.model.replayable and not media, self.cache.device
+        kept = None if len(wanted) == len(rows) else torch.tensor(wanted, dtype=torch.long)
+        is_full_chunk = len(chunks) == 1 and len(rows) in _REPLAYED_CHUNKS
+        if may_replay and kept is None and len(rows) <= _MOST_REPLAYED_TOKENS:
             result = self.replay("decode", self._forward, table)
+        elif may_replay and kept is not None and is_full_chunk and device.type == "cuda":
+            result = self.replay("prefill", self._forward, table, kept)
         else:
-            device = self.cache.device
-            kept = (
-                None
-                if len(wanted) == len(rows)
-                else torch.tensor(wanted, dtype=torch.long, device=device)
-            )
-            result = self._forward(table.to(device), kept, torch.cat(media) if media else None)
+            kept = None if kept is None else send(kept, device)
+            result = self._forward(send(table, device), kept, torch.cat(media) if media else None)
         for chunk in chunks:
             self.cache.lengths[chunk.slot] += len(chunk.ids)
         return result
+
+    def run_ahead(self, slots: list[int], tokens: Tensor) -> Tensor:
+        """The logits after one more token in each slot, for tokens that are still on the device.
+
+        The cache must have room. Its lengths stay as they are, for whoever uses the result.
+        """
+        lengths = [self.cache.lengths[slot] for slot in slots]
+        places = send(torch.tensor([slots, lengths, [n + 1 for n in lengths]]), tokens.device)
+        return self.replay("decode", self._forward, torch.cat([tokens[None].clamp(min=0), places]))[
+            0
+        ]
 
     def _forward(
         self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ailia_py.errors import BrokenFileError, InvalidInputError
 
-__all__ = ["Distribution", "Sampler", "Sampling", "largest"]
+from .transfer import send
+
+__all__ = ["Distribution", "Sampler", "Sampling", "drawn", "largest"]
 
 _SHELF = 64  # logits whose maximum stands for them in the first round of `largest`
 
@@ -58,6 +61,13 @@ def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, best[places // _SHELF] * _SHELF + places % _SHELF
 
 
+def drawn(token: int) -> int:
+    """The token that `Sampler.pick` gave, once it has been read."""
+    if token < 0:
+        raise BrokenFileError("the model's logits are not numbers; its weights may be damaged")
+    return token
+
+
 class Sampler:
     """Draws the tokens of one reply."""
 
@@ -75,7 +85,7 @@ class Sampler:
     def distribution(self, logits: Tensor, allowed: Tensor | None = None) -> Distribution:
         sampling, logits = self.sampling, self._adjusted(logits)
         if allowed is not None:
-            logits = torch.where(allowed.to(logits.device), logits, -torch.inf)
+            logits = torch.where(send(allowed, logits.device), logits, -torch.inf)
         if sampling.temperature <= 0:
             values, ids = largest(logits, 1)
             return Distribution(ids, values.softmax(0))
@@ -85,11 +95,13 @@ class Sampler:
         )
 
     def draw(self, distribution: Distribution) -> int:
+        return drawn(int(self.pick(distribution)))
+
+    def pick(self, distribution: Distribution) -> Tensor:
+        """Draw without waiting for the device: [1], which is -1 if there is no distribution."""
         totals = distribution.probabilities.cumsum(0, dtype=torch.float64)
-        index = torch.searchsorted(totals, totals[-1] * self._random.random(), right=True)
-        if (place := int(index)) == len(totals):
-            raise BrokenFileError("the model's logits are not numbers; its weights may be damaged")
-        return int(distribution.ids[place])
+        index = torch.searchsorted(totals, totals[-1:] * self._random.random(), right=True)
+        return F.pad(distribution.ids, (0, 1), value=-1).index_select(0, index)
 
     def verify(self, target: Distribution, draft: Distribution, token: int) -> int:
         """Keep a drafted token or replace it, so that the result follows `target` exactly."""
@@ -108,8 +120,11 @@ class Sampler:
                 changes[token] = changes.get(token, 0) - penalty
         if not changes:
             return logits
-        ids = torch.tensor(list(changes), device=logits.device)
-        return logits.index_add(0, ids, logits.new_tensor(list(changes.values())))
+        ids, amounts = (
+            torch.tensor(list(changes)),
+            torch.tensor(list(changes.values()), dtype=logits.dtype),
+        )
+        return logits.index_add(0, send(ids, logits.device), send(amounts, logits.device))
 
     def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         top_k, top_p = self.sampling.top_k, self.sampling.top_p

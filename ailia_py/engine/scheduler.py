@@ -3,18 +3,23 @@
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
+from typing import TypeAlias
+
+from torch import Tensor
 
 from ailia_py.models import Decoder
 from ailia_py.models.survey import survey
 
 from .cache import KVCache
 from .generation import Draft, Generation
+from .lookahead import Lookahead
 from .runner import Chunk, Runner
 from .speculation import Drafter
 
 __all__ = ["Scheduler"]
 
 _CHUNK_BESIDE_DECODING = 4  # a prefill takes this fraction of a chunk while others wait for tokens
+_QUEUING_DEVICES = {"cuda"}  # they compute while Python goes on, so looking ahead pays
 
 
 @dataclass
@@ -29,10 +34,14 @@ class _Slot:
         return self.owner is not None and self.owner.finish is None
 
 
+_Plan: TypeAlias = list[tuple[_Slot, Generation, Chunk, list[Draft]]]
+
+
 class Scheduler:
     def __init__(self, model: Decoder, n_ctx: int, slots: int, chunk: int) -> None:
         self.model, self.chunk = model, chunk
         self.runner = Runner(model, KVCache(model, n_ctx, slots))
+        self._lookahead = Lookahead(self.runner)
         self.drafter: Drafter | None = None
         self.waiting: deque[Generation] = deque()
         self._slots = [_Slot(index) for index in range(slots)]
@@ -48,6 +57,7 @@ class Scheduler:
         self.runner = Runner(
             self.model, KVCache(self.model, self.runner.cache.n_ctx, len(self._slots))
         )
+        self._lookahead = Lookahead(self.runner)
         for slot in self._slots:
             slot.keys = []
 
@@ -65,17 +75,43 @@ class Scheduler:
                 slot.keys = []
         cache = self.runner.cache
         starts = list(cache.lengths)
+        queued = self._lookahead.take([generation for _, generation, _, _ in plan])
+        if may_replay and self._looks_ahead(plan):
+            self._run_looking_ahead(plan, queued)
+        else:
+            self._run(plan, may_replay)
+        for slot, generation, _, _ in plan:
+            if not hooked and len(slot.keys) == starts[slot.index]:
+                slot.keys += generation.keys[len(slot.keys) : cache.lengths[slot.index]]
+
+    def _run(self, plan: _Plan, may_replay: bool) -> None:
         logits, hidden = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay)
         row = 0
         for slot, generation, chunk, drafts in plan:
             if chunk.wanted:
                 kept = generation.advance(logits[row : row + chunk.wanted], drafts)
-                cache.lengths[slot.index] -= len(drafts) - kept
+                self.runner.cache.lengths[slot.index] -= len(drafts) - kept
                 if self.drafter is not None and hidden is not None:
                     generation.hidden = hidden[row + kept].clone()
                 row += chunk.wanted
-            if not hooked and len(slot.keys) == starts[slot.index]:
-                slot.keys += generation.keys[len(slot.keys) : cache.lengths[slot.index]]
+
+    def _looks_ahead(self, plan: _Plan) -> bool:
+        """Only among replies that are all past their first token, and draft none."""
+        return (
+            self.runner.cache.device.type in _QUEUING_DEVICES
+            and self.drafter is None
+            and self.model.replayable
+            and all(each.tokens and len(c.ids) == c.wanted == 1 for _, each, c, _ in plan)
+        )
+
+    def _run_looking_ahead(self, plan: _Plan, logits: Tensor | None) -> None:
+        slots = [slot.index for slot, *_ in plan]
+        if logits is None:
+            logits, _ = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay=True)
+        else:
+            for slot in slots:
+                self.runner.cache.lengths[slot] += 1
+        self._lookahead.advance([generation for _, generation, _, _ in plan], slots, logits)
 
     def _admit(self, reuse: bool) -> None:
         for slot in self._slots:
@@ -97,7 +133,7 @@ class Scheduler:
             slot.keys, slot.owner, slot.last_used = prefix[:length], generation, next(self._clock)
             generation.cached_tokens = length
 
-    def _plan(self, may_replay: bool) -> list[tuple[_Slot, Generation, Chunk, list[Draft]]]:
+    def _plan(self, may_replay: bool) -> _Plan:
         lengths = self.runner.cache.lengths
         oldest_first = sorted(self._slots, key=lambda slot: slot.last_used)
         active = [(slot, slot.owner) for slot in oldest_first if slot.owner is not None]

@@ -15,6 +15,7 @@ from .gemma3 import Gemma3
 from .gemma4 import Gemma4
 from .llama import Llama
 from .phi3 import Phi3
+from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .step import Step
@@ -58,10 +59,12 @@ def read_model(
     file: GGUFFile, device: str | torch.device | None = None, weights: WeightMode = "packed"
 ) -> Decoder:
     architecture = _architecture(file)
+
+    def build(place: torch.device) -> Decoder:
+        return architecture(Hyperparameters(file), Weights(file, weights, place)).eval()
+
     with torch.inference_mode(False):  # inference tensors could neither be trained nor watched
-        return architecture(
-            Hyperparameters(file), Weights(file, weights, pick_device(device))
-        ).eval()
+        return build_on(build, pick_device(device), device is not None, file.path.name)
 
 
 def load_model(
@@ -72,6 +75,6 @@ def load_model(
     """Load a GGUF path, `owner/repo:TYPE` on the hub, or a safetensors repository or folder.
 
     "packed" weights stay quantized; "float32" and "bfloat16" become plain `nn.Linear`s.
-    With no device, CUDA is used where it is present.
+    With no device, CUDA is used where it is present and the model fits.
     """
     return read_model(GGUFFile(resolve_model(source)), device, weights)

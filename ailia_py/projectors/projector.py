@@ -12,6 +12,7 @@ from ailia_loaders.gguf_file import GGUFFile
 from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
 from ailia_loaders.sources import resolve_projector
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
+from ailia_py.models.placement import build_on
 from ailia_py.models.weights import Shape, WeightMode, Weights, pick_device
 
 from .gemma3 import Gemma3Preprocessor, Gemma3Tower
@@ -61,8 +62,9 @@ def load_projector(
     """
     if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
         raise InvalidInputError(f"image_tokens must be a positive integer, not {image_tokens!r}")
-    chosen = pick_device(device)
-    return Projector(Weights(GGUFFile(resolve_projector(source)), weights, chosen), image_tokens)
+    place = pick_device(device)
+    w = Weights(GGUFFile(resolve_projector(source)), weights, place)
+    return Projector(w, image_tokens, device_chosen=device is not None)
 
 
 class Projector(nn.Module):
@@ -76,8 +78,12 @@ class Projector(nn.Module):
     audio: nn.Module
     _placement: Tensor
 
-    def __init__(self, w: Weights, image_tokens: int | None = None) -> None:
+    def __init__(
+        self, w: Weights, image_tokens: int | None = None, device_chosen: bool = True
+    ) -> None:
+        """Unless the device was chosen, a tower that does not fit a GPU stays on the CPU."""
         super().__init__()
+        self._device_chosen = device_chosen
         self.path = w.file.path
         self._source = _Shared(w)
         self._encoders = _find_encoders(w.file)
@@ -110,8 +116,10 @@ class Projector(nn.Module):
         return (piece.to(self.device) for piece in self._preprocessor(media).pieces(media))
 
     def forward(self, media: Media) -> Tensor:
-        name = _TOWER_OF[media.kind]
-        return torch.cat([getattr(self, name)(piece) for piece in self.preprocess(media)])
+        pieces = self._preprocessor(media).pieces(media)
+        tower = getattr(self, _TOWER_OF[media.kind])
+        place = next(tower.parameters(), self._placement).device
+        return torch.cat([tower(piece.to(place)) for piece in pieces]).to(self.device)
 
     def encode(self, media: Media) -> Tensor:
         return self(media)
@@ -149,11 +157,15 @@ class Projector(nn.Module):
         return f"width={self.width}" + "".join(f", {name} not yet loaded" for name in waiting)
 
     def _load(self, name: str) -> nn.Module:
-        w = replace(self._source.weights, device=self.device)
-        # Weights made in inference mode could never take part in a backward pass.
-        with torch.inference_mode(False):
+        def build(device: torch.device) -> nn.Module:
+            w = replace(self._source.weights, device=device)
             tower = self._encoders[name].tower(w).train(self.training)
             return tower if self._placement.dtype == w.dtype else tower.to(self._placement.dtype)
+
+        # Weights made in inference mode could never take part in a backward pass.
+        with torch.inference_mode(False):
+            what = f"the {name} encoder of {self.path.name}"
+            return build_on(build, self.device, self._device_chosen, what)
 
     def _preprocessor(self, media: Media) -> Preprocessor:
         self._require(_TOWER_OF[media.kind])

@@ -14,7 +14,7 @@ from . import ops, reference
 from .formats import FORMATS
 from .operands import LayerCache, Norm, Packed, Places, Rotation, Scoring, Weight
 
-__all__ = ["Check", "Operands", "checks", "compare", "moved"]
+__all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved"]
 
 EXACT = 1e-4  # float32 throughout
 HALF = 3e-3  # float16 caches

@@ -62,5 +62,7 @@ def cached_attention(
     grid = (chosen["SPLITS"], key_heads * parts, tokens)
     partial = queries.new_empty(*grid, power_of_two(group), part, dtype=torch.float32)
     totals = queries.new_empty(*grid, power_of_two(group), 2, dtype=torch.float32)
-    launch(decode_kernel, grid, output, *arguments, partial, totals, _arrivals[cache.keys], **chosen)
+    launch(
+        decode_kernel, grid, output, *arguments, partial, totals, _arrivals[cache.keys], **chosen
+    )
     return output

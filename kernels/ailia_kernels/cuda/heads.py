@@ -50,7 +50,9 @@ def rotate_kernel(
     sin += token * PAIRS
     if keys is None or head < HEADS:
         at = (token * HEADS + head) * SIZE
-        _head(out + at, True, queries + at, query_gain, query_eps, cos, sin, SIZE, PAIRS, INTERLEAVED)
+        _head(
+            out + at, True, queries + at, query_gain, query_eps, cos, sin, SIZE, PAIRS, INTERLEAVED
+        )
     else:
         own = (head - HEADS) % KEY_HEADS
         slot, position = tl.load(slots + token), tl.load(positions + token)
@@ -58,9 +60,31 @@ def rotate_kernel(
         at = (token * KEY_HEADS + own) * SIZE
         to = ((slot * KEY_HEADS + own) * capacity + position) * SIZE
         if head < HEADS + KEY_HEADS:
-            _head(key_cache + to, fits, keys + at, key_gain, key_eps, cos, sin, SIZE, PAIRS, INTERLEAVED)
+            _head(
+                key_cache + to,
+                fits,
+                keys + at,
+                key_gain,
+                key_eps,
+                cos,
+                sin,
+                SIZE,
+                PAIRS,
+                INTERLEAVED,
+            )
         else:
-            _head(value_cache + to, fits, values + at, value_gain, value_eps, None, None, SIZE, 0, False)
+            _head(
+                value_cache + to,
+                fits,
+                values + at,
+                value_gain,
+                value_eps,
+                None,
+                None,
+                SIZE,
+                0,
+                False,
+            )
 
 
 def rotate_and_store(

@@ -46,7 +46,9 @@ def _four(at, PTX: tl.constexpr):
 
 
 @triton.jit
-def _few_packed(x, gain, data, row, rows, columns, TYPE: tl.constexpr, STEP: tl.constexpr, PTX: tl.constexpr):
+def _few_packed(
+    x, gain, data, row, rows, columns, TYPE: tl.constexpr, STEP: tl.constexpr, PTX: tl.constexpr
+):
     """Tensors are [tokens, units, rows]: a thread takes a unit of four rows, for every token."""
     tile = tl.minimum(row // 16, (rows - 1) // 16)[None, None, :]
     lane = (row % 16)[None, None, :]
@@ -107,7 +109,18 @@ def _many(x, data, row, rows, columns, TYPE: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
-def _multiply(x, gain, data, row, rows, columns, TYPE: tl.constexpr, STEP: tl.constexpr, MANY: tl.constexpr, PTX: tl.constexpr):
+def _multiply(
+    x,
+    gain,
+    data,
+    row,
+    rows,
+    columns,
+    TYPE: tl.constexpr,
+    STEP: tl.constexpr,
+    MANY: tl.constexpr,
+    PTX: tl.constexpr,
+):
     """Float32 [tokens, rows], where `x` points at each token's row."""
     if MANY:
         total = _many(x, data, row, rows, columns, TYPE, STEP)
@@ -139,7 +152,7 @@ def product_kernel(
     factors, factor_stride,  # to multiply the activated product by
     cap,
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,  # the types; of a missing matrix, A
-    ACTIVATION: tl.constexpr,  # with no `factors`, a is a gate and the product with b takes their place
+    ACTIVATION: tl.constexpr,  # without `factors`, the product with b takes their place
     TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
     MANY: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip

@@ -1,0 +1,39 @@
+"""What happens when weights do not fit the GPU."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+__all__ = ["build_on"]
+
+Module = TypeVar("Module")
+
+_WORKING_ROOM = 512 << 20  # bytes, for the first cache and one chunk's activations
+
+
+def build_on(
+    build: Callable[[torch.device], Module], device: torch.device, chosen: bool, name: str
+) -> Module:
+    """Build on the device. If that is a GPU which is too small, and was not chosen, on the CPU."""
+    if device.type != "cuda":
+        return build(device)
+    try:
+        return _with_working_room(build, device)
+    except torch.OutOfMemoryError:
+        pass  # until this clause ends, the traceback holds the half-built module
+    gc.collect()
+    torch.cuda.empty_cache()
+    problem = f"{name} does not fit the free memory of the GPU ({device})"
+    if chosen:
+        raise torch.OutOfMemoryError(f"out of memory: {problem}")
+    warnings.warn(f"{problem}, so it runs on the CPU", RuntimeWarning, stacklevel=2)
+    return build(torch.device("cpu"))
+
+
+def _with_working_room(build: Callable[[torch.device], Module], device: torch.device) -> Module:
+    module = build(device)
+    torch.empty(_WORKING_ROOM, dtype=torch.uint8, device=device)
+    return module

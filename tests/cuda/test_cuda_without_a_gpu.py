@@ -1,0 +1,150 @@
+"""A full-size E2B on fake CUDA tensors, and its kernels compiled. Nothing here computes."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torchaudio.functional
+from gguf import GGMLQuantizationType as Type
+
+pytest.importorskip("triton")
+if torch.version.cuda is None:
+    pytest.skip("fake CUDA tensors need a PyTorch built for CUDA", allow_module_level=True)
+
+import seeded_models
+
+from ailia_kernels import ops
+from ailia_kernels.cuda import graph
+from ailia_py.engine import KVCache, Sampler, Sampling
+from ailia_py.engine.runner import Chunk, Runner
+from ailia_py.engine.speculation import Drafter
+from ailia_py.models import read_model
+from ailia_py.models.gemma4_assistant import Gemma4Assistant
+from ailia_py.models.weights import Weights
+from ailia_py.projectors import Projector
+from support.fake_cuda import build, fake_file, fake_gpu, variants
+
+E2B = seeded_models.SHAPES["E2B"]
+MOST_SHARED = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # bytes that one program may have
+
+pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+
+
+def assistant_layout():
+    shape = replace(E2B, width=256, mlp_widths=(2048,) * 4, period=4, heads=4, vocabulary=512)
+    metadata, tensors = seeded_models.model_layout(shape)
+    own = {key: value for key, value in metadata.items() if key.startswith("gemma4.")}
+    own["gemma4.embedding_length_out"] = E2B.width
+    metadata = {key.replace("gemma4.", "gemma4-assistant."): value for key, value in own.items()}
+    tensors["token_embd.weight"] = (E2B.vocabulary, 256), Type.Q8_0
+    tensors["nextn.pre_projection.weight"] = (256, 2 * E2B.width), Type.Q8_0
+    tensors["nextn.post_projection.weight"] = (E2B.width, 256), Type.Q8_0
+    return metadata | {"general.architecture": "gemma4-assistant"}, tensors
+
+
+def trace_model(shape, mode, stages):
+    """Each stage's trace. `captured` holds those of the functions given to `capture`."""
+    found = SimpleNamespace(captured=[])
+    with pytest.MonkeyPatch.context() as patch, fake_gpu(patch) as trace:
+
+        def capture(function, device):
+            graph._capturable.set(True)
+            with trace() as traced:
+                result = function()
+            assert graph._capturable.get()
+            found.captured.append(traced)
+            return result, lambda: result
+
+        patch.setattr(ops, "capture", capture)
+        model = read_model(fake_file(seeded_models.model_layout(shape)), "cuda", mode)
+        runner = Runner(model, KVCache(model, 4096))
+        for name, tokens, wanted in stages:
+            logits, _ = runner.run([Chunk(0, [5] * tokens, wanted)], may_replay=True)
+            assert logits.is_cuda and logits.shape == (wanted, shape.vocabulary)
+            setattr(found, name, found.captured.pop())
+        sampler, mask = Sampler(Sampling()), torch.ones(shape.vocabulary, dtype=torch.bool)
+        with trace() as found.sampling:
+            token = sampler.pick(sampler.distribution(logits[0], mask))
+            runner.run_ahead([0], token)
+        assert token.is_cuda and not found.captured  # it replayed the decode step
+        if shape is E2B:
+            assistant = Gemma4Assistant(fake_file(assistant_layout()), model)
+            sampler = SimpleNamespace(distribution=sampler.distribution, draw=lambda _: 5)
+            hidden = torch.empty(shape.width, device="cuda")
+            reply = SimpleNamespace(hidden=hidden, keys=[5, 5], room=9, sampler=sampler)
+            assert len(Drafter(assistant, 2).draft(runner, reply, 0, 9, may_replay=True)) == 2
+            [found.draft] = found.captured
+    return found
+
+
+@pytest.fixture(scope="module")
+def e2b():
+    return trace_model(E2B, "packed", [("prefill", 512, 1), ("verify", 4, 4), ("decode", 1, 1)])
+
+
+@pytest.fixture(scope="module")
+def encoders():
+    shape = replace(E2B, vision=(768, 1), audio=(1024, 1))  # the blocks are all alike
+    with pytest.MonkeyPatch.context() as patch, fake_gpu(patch) as trace:
+        # This constant is made on the CPU, by code that reads its values.
+        patch.setattr(torchaudio.functional, "melscale_fbanks", lambda *_: torch.empty(257, 128))
+        file = fake_file(seeded_models.projector_layout(shape))
+        projector = Projector(Weights(file, "packed", torch.device("cuda")))
+        towers = projector.vision, projector.audio
+        inputs = torch.empty(3, 480, 624, device="cuda"), torch.empty(48_000, device="cuda")
+        traces = []
+        for tower, x, tokens in zip(towers, inputs, (130, 75), strict=True):
+            with trace() as traced:
+                embeddings = tower(x)
+            assert embeddings.is_cuda and embeddings.shape == (tokens, E2B.width)
+            assert all(tensor.is_cuda for tensor in (*tower.parameters(), *tower.buffers()))
+            traces.append(traced)
+    return traces
+
+
+def test_cuda_steps_stay_on_the_device(e2b):
+    for trace in (e2b.prefill, e2b.verify, e2b.decode, e2b.draft):
+        assert trace.launches and not trace.on_cpu
+
+
+def test_cuda_bfloat16_steps_stay_on_the_device():
+    stages = [("prefill", 128, 1), ("decode", 1, 1)]
+    found = trace_model(seeded_models.SHAPES["tiny"], "bfloat16", stages)
+    assert found.decode.launches and not found.prefill.on_cpu and not found.decode.on_cpu
+
+
+def test_cuda_encoders_stay_on_the_device(encoders):
+    vision, audio = encoders
+    assert vision.launches and not vision.on_cpu
+    assert audio.launches and audio.on_cpu == ["_to_copy.default"]  # the mel filters' upload
+
+
+def test_cuda_decode_step_has_at_most_450_launches(e2b):
+    assert len(e2b.decode.launches) >= 35 * 7
+    assert len(e2b.decode) + len(e2b.sampling) <= 450
+
+
+def check_builds(traces, capability, may_spill=False):
+    launches = [launch for trace in traces for launch in trace.launches]
+    for name, variant in variants(launches, capability).items():
+        built = build(variant)
+        print(name.partition("[")[0], built.registers, built.spilled, built.shared)
+        assert built.shared <= MOST_SHARED[capability], name
+        assert may_spill or not built.spilled, name
+
+
+@pytest.mark.parametrize("capability", MOST_SHARED)
+def test_triton_decode_kernels_compile_without_spills(e2b, capability):
+    check_builds([e2b.decode], capability)
+
+
+@pytest.mark.parametrize("capability", MOST_SHARED)
+def test_triton_prefill_kernels_compile(e2b, capability):
+    check_builds([e2b.prefill], capability, may_spill=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", MOST_SHARED)
+def test_triton_batch_and_encoder_kernels_compile_without_spills(e2b, encoders, capability):
+    check_builds([e2b.verify, e2b.draft, *encoders], capability)

@@ -1,0 +1,215 @@
+"""Each kernel against the reference: on a GPU, or as test_triton_interpreter.py runs this file."""
+
+import os
+
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+
+import seeded_models
+
+from ailia_kernels import FORMATS, LayerCache, Norm, Rotation, Scoring, ops, reference
+from ailia_kernels.cuda import products
+from ailia_kernels.selfcheck import EXACT, HALF, Operands, compare, last_places, moved
+from ailia_py import load_model
+from ailia_py.chat import Prompt
+from ailia_py.engine import Engine, Sampling
+from support.interpreter import interpret, use_backend
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+BFLOAT16 = 8e-3
+TYPES = [*FORMATS, *reference.FLOAT_TYPES]
+
+pytestmark = [
+    pytest.mark.skipif(not INTERPRETED and not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy, on lanes that are masked out
+]
+
+
+@pytest.fixture(autouse=True)
+def poisoned_outputs(monkeypatch):
+    def new_empty(self, *size, original=torch.Tensor.new_empty, **options):
+        tensor = original(self, *size, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    if INTERPRETED:
+        interpret(monkeypatch)
+
+
+def error(operation, *arguments):
+    return compare(operation, arguments, DEVICE)
+
+
+def tolerance(tokens):
+    return EXACT if tokens <= products.FEW_TOKENS else BFLOAT16
+
+
+def ragged_columns(type):
+    return 3 * FORMATS[type].block_size if type in FORMATS else 75
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 19])
+@pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
+def test_triton_products(type, tokens):
+    make, columns = Operands(), ragged_columns(type)
+    x, weight = make.floats(tokens, columns), make.matrix(type, 21, columns)
+    assert error("project", x, [weight], make.norm(columns)) < tolerance(tokens)
+
+
+@settings(max_examples=10)
+@given(
+    st.lists(st.tuples(st.sampled_from(TYPES), st.integers(1, 20)), min_size=2, max_size=4),
+    st.sampled_from([1, 5, 17]),
+    st.sampled_from([None, Norm(None, 1e-6)]),
+)
+def test_triton_products_of_mixed_types(matrices, tokens, norm):
+    make = Operands()
+    weights = [make.matrix(type, rows, 256) for type, rows in matrices]
+    assert error("project", make.floats(tokens, 256), weights, norm) < tolerance(tokens)
+
+
+@pytest.mark.parametrize(("type", "tokens"), [(Type.Q4_0, 1), (Type.Q8_0, 140), (Type.BF16, 2)])
+def test_triton_products_over_several_steps(type, tokens):
+    make, columns = Operands(), 160 if tokens > 2 else 4320
+    x = make.floats(tokens, columns + 1)[:, 1:]
+    assert error("project", x, [make.matrix(type, 70 if tokens > 2 else 9, columns)]) < tolerance(
+        tokens
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("tokens", "activation"), [(1, "gelu"), (3, "silu"), (18, "gelu")])
+def test_triton_fused_products(tokens, activation, dtype):
+    make = Operands()
+    limit = tolerance(tokens) if dtype == torch.float32 else 2 * BFLOAT16  # both sides round
+    x, values = make.floats(tokens, 256).to(dtype), make.floats(tokens, 2, 13).to(dtype)
+    gate, up, dense = (make.matrix(type, 13, 256) for type in (Type.Q4_K, Type.Q5_0, Type.F32))
+    assert error("gated_project", x, gate, up, activation, make.norm(256)) < limit
+    assert error("capped_project", 40 * x, gate, 30.0) < limit
+    assert error("capped_project", x, dense, 0) < limit
+    x, dense, values = moved((x, dense, values), DEVICE)
+    arguments = x, dense, values[:, 1], activation  # strided, as the per-layer inputs are
+    wanted = reference.gate_values(*arguments).float()
+    assert (ops.gate_values(*arguments) - wanted).norm() < limit * wanted.norm()
+
+
+@pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
+def test_triton_lookup(type):
+    table, ids = Operands().stored(type, 19, ragged_columns(type)), torch.tensor([18, 3])
+    assert error("lookup", table, ids) < 1e-6
+    assert error("lookup", reference.tile(table), ids) < 1e-6
+
+
+def test_triton_lookup_outside_the_table_gives_nans():
+    arguments = moved((Operands().stored(Type.Q8_0, 3, 32), torch.tensor([-1, 2, 3])), DEVICE)
+    assert ops.lookup(*arguments).isnan().all(1).tolist() == [True, False, True]
+
+
+def test_triton_lookup_past_four_gibibytes():
+    rows, last = 800_000, Operands().stored(Type.Q5_K, 1, 8960)
+    data = torch.empty(rows, last.data.shape[1], dtype=torch.uint8, device=DEVICE)  # never touched
+    data[-1] = last.data[0]
+    table = type(last)(data, last.type, (rows, 8960))
+    found = ops.lookup(table, torch.tensor([rows - 1], device=DEVICE))
+    torch.testing.assert_close(found.cpu(), reference.lookup(last, torch.tensor([0])))
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 9), st.integers(1, 1600), st.booleans(), st.booleans(), st.booleans())
+def test_triton_norms(rows, width, normed, weighted, scaled):
+    make = Operands()
+    x, residual = make.floats(2, 1, rows, width)
+    norm = make.norm(width) if weighted else Norm(None, 1e-6)
+    assert error("rms_norm", x, norm) < 1e-6
+    assert error("rms_norm", x.bfloat16(), norm) < BFLOAT16
+    scale = torch.tensor([0.6]) if scaled else None
+    assert error("add_norm", residual, x, norm if normed else None, scale) < 1e-5
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(
+    ("size", "pairs", "interleaved", "parts"),
+    [(64, 32, True, 3), (80, 12, False, 3), (96, 20, True, 3), (512, 256, False, 1)],
+)
+def test_triton_rotary_and_cache_write(size, pairs, interleaved, parts, normed):
+    make, lengths = Operands(), [5, 9]
+    heads = [make.floats(3, count, size) for count in (4, 2, 2)][:parts]
+    norms = [make.norm(size), make.norm(size), Norm(None, 1e-6)] if normed else [None] * 3
+    angles = make.floats(3, pairs)
+    rotation = Rotation(angles.cos(), angles.sin(), interleaved)
+    cache, places = make.cache([3, 8], 2, size), last_places(lengths, [2, 1])
+    assert error("rotate_and_store", heads, norms[:parts], rotation, cache, places) < EXACT
+
+
+@pytest.mark.parametrize("counts", [[1, 0, 1], [11, 1, 7]], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("size", "heads", "key_heads", "longest", "window", "cap", "dtype"),
+    [
+        (64, 6, 2, 150, 0, 0.0, torch.float32),
+        (80, 1, 1, 1100, 0, 2.0, torch.float32),  # several steps a split, several of the join
+        (128, 20, 1, 90, 0, 0.0, torch.bfloat16),
+        (256, 8, 1, 200, 70, 0.0, torch.float32),
+        (512, 2, 1, 70, 0, 0.0, torch.float32),
+    ],
+)
+def test_triton_attention(size, heads, key_heads, longest, window, cap, dtype, counts):
+    make, lengths = Operands(), [longest, 1, 9]
+    cache, places = make.cache(lengths, key_heads, size), last_places(lengths, counts)
+    if dtype == torch.bfloat16:
+        cache = LayerCache(*(part.bfloat16() for part in cache))
+    queries, scoring = (
+        make.floats(sum(counts), heads, size).to(dtype),
+        Scoring(size**-0.5, window, cap),
+    )
+    limit = HALF if dtype == torch.float32 else BFLOAT16
+    assert error("cached_attention", queries, cache, places, scoring) < limit
+
+
+def test_triton_attention_leaves_its_counters_ready():
+    make = Operands()
+    arguments = make.floats(1, 2, 64), make.cache([150], 1, 64), last_places([150], [1])
+    arguments = (*moved(arguments, DEVICE), Scoring(0.1))
+    assert torch.equal(ops.cached_attention(*arguments), ops.cached_attention(*arguments))
+
+
+def write_llama(path):
+    shape = seeded_models.SHAPES["tiny"]
+    metadata, tensors = seeded_models.model_layout(shape)
+    kept = {key: value for key, value in metadata.items() if key.startswith("tokenizer")}
+    settings = {"block_count": 1, "context_length": 64, "embedding_length": 256}
+    settings |= {"feed_forward_length": 256, "attention.layer_norm_rms_epsilon": 1e-5}
+    settings |= {"attention.head_count": 4, "attention.head_count_kv": 1}
+    kept |= {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in settings.items()}
+    del tensors["rope_freqs.weight"]
+    tensors["output.weight"] = (shape.vocabulary, shape.width), Type.Q6_K
+    return seeded_models.write(path, (kept, tensors))
+
+
+def write_gemma4(path):
+    metadata, tensors = seeded_models.model_layout(seeded_models.SHAPES["tiny"])
+    tensors["output.weight"] = (512, 256), Type.Q6_K  # a tied head only repeats the last token
+    return seeded_models.write(path, (metadata, tensors))
+
+
+@pytest.mark.parametrize("write", [write_gemma4, write_llama])
+def test_triton_models_generate_the_reference_tokens(write, tmp_path, monkeypatch):
+    def greedy(device):
+        engine = Engine(load_model(path, device))
+        prompt = Prompt(list(range(300, 318)))
+        reply = engine.submit(prompt, Sampling(temperature=0), max_tokens=4, stop_ids=())
+        return list(engine.stream(reply))
+
+    path = write(tmp_path / "model.gguf")
+    if INTERPRETED:  # its time goes by the program, so these are wide
+        wide = {"ROWS": 256, "TOKENS": 32, "num_warps": 16}
+        monkeypatch.setattr(products, "settings", lambda *size: wide)
+    found = greedy(DEVICE)
+    use_backend(monkeypatch, reference)
+    assert found == greedy("cpu")
+    assert len(set(found)) > 1
