@@ -40,20 +40,30 @@ class Chat:
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
         note(f"Chatting with {self._conversation.engine.model.path.name}. /help lists commands.")
+        interrupted = False
         while True:
-            try:
-                self._take(_read_message())
+            try:  # around the whole loop and its own report, because Ctrl-C can land anywhere
+                if interrupted:
+                    note(" (stopped; /exit or Ctrl-D leaves)")
+                while True:
+                    self._turn()
+            except KeyboardInterrupt:
+                interrupted = True
             except EOFError:
                 note("")
                 return
-            except KeyboardInterrupt:
-                note(" (stopped; /exit or Ctrl-D leaves)")
-            except ContextFullError as error:
-                note(f"error: {error}; /undo and /clear make room")
-            except Exception as error:
-                if isinstance(error, BrokenPipeError) or (cause := describe(error)) is None:
-                    raise
-                note(f"error: {cause}")
+
+    def _turn(self) -> None:
+        try:
+            self._take(_read_message())
+        except UnicodeDecodeError as error:
+            note(f"error: that line is not {error.encoding} text")
+        except ContextFullError as error:
+            note(f"error: {error}; /undo and /clear make room")
+        except Exception as error:
+            if isinstance(error, BrokenPipeError) or (cause := describe(error)) is None:
+                raise
+            note(f"error: {cause}")
 
     def _take(self, line: str) -> None:
         if command := _COMMAND.fullmatch(line):

@@ -1,0 +1,87 @@
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ailia_py.cli import COMMANDS
+from ailia_py.cli.options import ModelOptions
+from ailia_py.engine import Sampling
+from support.tiny import tiny_idefics3, tiny_llama
+
+
+def test_help_and_version_do_not_import_torch():
+    lines = [["--version"], ["--help"], *([name, "--help"] for name in COMMANDS)]
+    code = (
+        "import sys; from ailia_py.cli import execute\n"
+        f"assert not any(execute(line) for line in {lines})\n"
+        "assert 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("ailia-py 0.")
+
+
+def test_a_closed_pipe_ends_the_program_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "ailia_py", "--version"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["runn"], "runn"),
+        (["run", "hello"], "--model"),
+        (["run", "-m", "x", "--weights", "int4", "hi"], "bfloat16"),
+        (["run", "-m", "x", "--top-p", "2", "hi"], "--top-p"),
+        (["run", "-m", "x", "--temperature", "nan", "hi"], "finite"),
+        (["run", "-m", "[red]a\nb\x1b[2J.gguf", "hi"], "[red]a b\\x1b[2J.gguf"),
+        (["run", "-m", "x", "--chat-template", "~nobody-here/t", "hi"], "~nobody-here/t"),
+    ],
+)
+def test_a_mistake_is_one_line(cli, arguments, cause):
+    assert cause in cli(*arguments).complaint
+
+
+def test_running_out_of_memory_is_one_line(cli, monkeypatch):
+    monkeypatch.setattr(
+        ModelOptions, "load_model", lambda self: torch.empty(2**60, dtype=torch.uint8)
+    )
+    assert "out of memory" in cli("run", "-m", "x", "hi").complaint
+
+
+def test_a_fault_of_ours_keeps_its_traceback(cli, monkeypatch):
+    monkeypatch.setattr(ModelOptions, "load_model", lambda self: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cli("run", "-m", "x", "hi")
+
+
+def test_options_survive_pickling_and_reach_the_engine(tmp_path):
+    (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n!")
+    options = ModelOptions(
+        str(tiny_llama().gguf()),
+        weights="float32",
+        n_ctx=99,
+        threads=1,
+        chat_template=str(tmp_path / "t.jinja"),
+    )
+    engine = pickle.loads(pickle.dumps(options)).engine(parallel=2)
+    assert (engine.n_ctx, engine.threads, engine.parallel) == (99, 1, 2)
+    assert engine.model.weight_mode == "float32"
+    assert engine.chat.template == "{{ messages[0].content }}\n!"
+    assert options.sampling() == Sampling()
+    assert ModelOptions("x", seed=-1).sampling().seed is None
+
+
+def test_a_sources_projector_is_converted_only_when_it_is_wanted(tmp_path, monkeypatch):
+    monkeypatch.setattr("ailia_loaders.sources.cache_folder", lambda: tmp_path)
+    options = ModelOptions(f"{tiny_idefics3().folder}:F32")
+    assert options.engine().projector is None
+    assert not list(tmp_path.rglob("mmproj.gguf"))
+    assert options.engine(find_projector=True).projector.has_vision

@@ -1,0 +1,215 @@
+import os
+import select
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.tokenizer import Tokenizer
+from ailia_py.cli.chat import pasted_paths
+from ailia_py.engine import Engine
+from support import pictures
+from support.scripted import script
+from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
+
+SHAPES = Path(__file__).parents[2] / "examples" / "shapes.png"
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Each history that reached the engine, as (role, text or kind of media, ...) tuples."""
+    histories, prompt = [], Engine.prompt
+
+    def spy(self, messages, **options):
+        histories.append([(m.role, *(getattr(p, "kind", p) for p in m.parts)) for m in messages])
+        return prompt(self, messages, **options)
+
+    monkeypatch.setattr(Engine, "prompt", spy)
+    return histories
+
+
+@pytest.fixture
+def saying(monkeypatch):
+    """The start of a command line whose model gives these replies."""
+
+    def start(*replies, tiny=None):
+        path = (tiny or tiny_llama()).gguf()
+        script(monkeypatch, Tokenizer(GGUFFile(path).metadata), *replies)
+        return "run", "-m", path
+
+    return start
+
+
+def test_stdout_has_the_answer_as_written_and_nothing_else(cli, saying, asked):
+    answer = "[bold]日本語[/x] :smile: " + "long " * 20 + "end"
+    outcome = cli(*saying(answer), "--system", "Be brief.", "Say", "[/it]")
+    assert (outcome.status, outcome.out) == (0, answer + "\n")
+    assert outcome.err.count("tokens/s") == 2
+    assert asked == [[("system", "Be brief."), ("user", "Say [/it]")]]
+
+
+def test_thinking_goes_to_stderr(cli, saying):
+    reply = "<|channel>thought\nHmm [/b]<channel|>Yes."
+    outcome = cli(*saying(reply, tiny=tiny_gemma4()), "--thinking", "Well?")
+    assert outcome.out == "Yes.\n"
+    assert outcome.err.startswith("Thinking: Hmm [/b]\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "stdin", "text"),
+    [
+        ([], b"one\ntwo\n", "one\ntwo"),
+        ([], "one\r\ntwo\r\n".encode("utf-16"), "one\ntwo"),
+        (["Sum up:", "-"], b"\xef\xbb\xbf  code\n", "Sum up:\n\n  code"),
+        (["only", "this"], b"unread", "only this"),
+    ],
+)
+def test_a_piped_prompt(cli, saying, asked, words, stdin, text):
+    assert cli(*saying("Ok"), *words, stdin=stdin).status == 0
+    assert asked == [[("user", text)]]
+
+
+def test_images_go_before_the_text_and_audio_after(cli, saying, asked, tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(1600), 16000)
+    tiny = tiny_gemma4()
+    media = "--audio", tmp_path / "a.wav", "--image", SHAPES, "--image", SHAPES
+    options = "--mmproj", tiny.mmproj(), "--image-tokens", 4
+    assert cli(*saying("Ok", tiny=tiny), *options, *media, "What?").out == "Ok\n"
+    assert asked == [[("user", "image", "image", "What?", "audio")]]
+
+
+def test_bad_input_is_reported_before_the_model_loads(cli):
+    assert "gone.png" in cli("run", "-m", "absent.gguf", "--image", "gone.png", "Hi").complaint
+    assert "gone.wav" in cli("run", "-m", "absent.gguf", "--audio", "gone.wav", "Hi").complaint
+    assert "empty" in cli("run", "-m", "absent.gguf", stdin=b" \n").complaint
+    assert "UTF-8" in cli("run", "-m", "absent.gguf", stdin=b"caf\xe9").complaint
+
+
+def test_media_without_a_projector(cli, saying):
+    assert "--mmproj" in cli(*saying(), "--image", SHAPES, "Hi").complaint
+
+
+def test_limits_on_the_answer(cli, saying):
+    outcome = cli(*saying("語" * 20), "--max-tokens", 6, "Hi")
+    assert (outcome.status, outcome.out) == (0, "語語\n")
+    assert "stopped by --max-tokens" in outcome.err
+    outcome = cli(*saying("語" * 40), "--n-ctx", 40, "Hi")
+    assert outcome.status == 1 and outcome.out.startswith("語")
+    assert "cut off" in outcome.err.splitlines()[-1]
+
+
+def test_ctrl_c_ends_a_single_answer(cli, saying):
+    outcome = cli(*saying(["So far", KeyboardInterrupt()]), "Hi")
+    assert outcome == (130, "So far\n", "ailia-py: interrupted\n")
+
+
+def test_a_chat_remembers_and_obeys(cli, saying, asked):
+    typed = ["a", "b\\", "c", "/undo", "", "/system Be kind", "/what", " /tmp is full", "/clear"]
+    outcome = cli(*saying("1", "2", "3", "4"), typed=[*typed, "/usr/bin?", "/exit", "unread"])
+    assert (outcome.status, outcome.out) == (0, "1\n2\n3\n4\n")
+    first = [("user", "a"), ("assistant", "1")]
+    assert asked[1:] == [
+        [*first, ("user", "b\nc")],
+        [("system", "Be kind"), *first, ("user", "/tmp is full")],
+        [("system", "Be kind"), ("user", "/usr/bin?")],
+    ]
+    assert "/what is no command" in outcome.err and "cached" in outcome.err
+
+
+def test_a_chat_survives_ctrl_c_bad_media_and_a_full_context(cli, saying, asked, tmp_path):
+    whole = pictures.encode("PNG", pictures.noise(40, 40))
+    (tmp_path / "cut.png").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "my shot.png").write_bytes(whole)
+    soundfile.write(tmp_path / "a.wav", np.zeros(1600), 16000)
+    typed = [
+        "first",
+        "/image gone.png",
+        f"/audio {tmp_path}/a.wav",
+        f"/image {tmp_path}/cut.png",
+        "about the damaged picture",
+        "語" * 300,
+        f"/image {tmp_path}/my\\ shot.png ",
+        "last",
+    ]
+    tiny = tiny_idefics3()
+    options = "--mmproj", tiny.mmproj(), "--image-tokens", 4, "--n-ctx", 300
+    outcome = cli(*saying(["Par", KeyboardInterrupt()], "Done", tiny=tiny), *options, typed=typed)
+    assert (outcome.status, outcome.out) == (0, "Par\nDone\n")
+    for cause in ("stopped", "gone.png", "no audio encoder", "cannot decode", "/clear"):
+        assert cause in outcome.err
+    assert asked[-1] == [("user", "first"), ("assistant", "Par"), ("user", "image", "last")]
+
+
+@given(st.text("ab 語'\"\\#%(~", min_size=1, max_size=6).map("f{}.png".format))
+def test_every_way_of_pasting_a_path_finds_it(tmp_path, name):
+    (path := tmp_path / name).touch()
+    escaped = "".join(c if c.isalnum() or c in "/." else f"\\{c}" for c in str(path))
+    for pasted in (str(path), shlex.quote(str(path)), escaped, path.as_uri()):
+        assert pasted_paths(pasted) == [str(path)]
+    assert pasted_paths(f"{escaped} {shlex.quote(str(path))}") == [str(path)] * 2
+
+
+def test_a_chat_in_a_real_terminal():
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+    take_terminal = "import os, sys; os.login_tty(0); os.execv(sys.executable, sys.argv[1:])"
+    endless = "--frequency-penalty=-100"  # the first token repeats, and no stop token can win
+    arguments = "-m", "ailia_py", "run", "-m", tiny_llama().gguf(), endless
+    command = [sys.executable, "-c", take_terminal, sys.executable, *arguments]
+    process = subprocess.Popen(command, stdin=theirs)
+    os.close(theirs)
+
+    def read_until(is_done):
+        seen = b""
+        while not is_done(seen):
+            assert select.select([ours], [], [], 600)[0], seen
+            seen += os.read(ours, 4096)
+        return seen
+
+    try:
+        read_until(lambda seen: b"> " in seen)
+        os.write(ours, b"Hello\n")
+        read_until(lambda seen: len(seen) > 60)
+        os.write(ours, b"\x03")
+        read_until(lambda seen: b"> " in seen.partition(b"(stopped")[2])
+        os.write(ours, b"/undo\n")
+        read_until(lambda seen: b"> " in seen.partition(b"Forgot the last")[2])
+        os.write(ours, b"\x04")
+        assert process.wait(600) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+
+
+def test_smollm_knows_the_capital_of_france(cli, smollm):
+    assert "Paris" in cli("run", "-m", smollm, "What is the capital of France?").out
+
+
+def describe(cli, smolvlm, image, *options):
+    model, projector = smolvlm
+    options += "--image", image, "--temperature", 0, "--max-tokens", 200
+    answer = cli("run", "-m", model, "--mmproj", projector, *options, "Describe this image.").out
+    assert all(word in answer.lower() for word in ("red", "circle", "blue", "square")), answer
+
+
+def test_smolvlm_names_the_shapes(cli, smolvlm):
+    describe(cli, smolvlm, SHAPES, "--image-tokens", 64)
+
+
+@pytest.mark.slow
+def test_smolvlm_names_the_shapes_in_all_its_tiles(cli, smolvlm):
+    describe(cli, smolvlm, SHAPES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", pictures.FORMATS)
+def test_smolvlm_names_the_shapes_in_every_format(cli, smolvlm, tmp_path, format):
+    (path := tmp_path / f"picture.{format}").write_bytes(pictures.encode(format))
+    describe(cli, smolvlm, path, "--image-tokens", 64)
