@@ -14,10 +14,18 @@ from ailia_kernels import Activation, Norm, Rotation, Weight, ops, reference
 from .config import LayerConfig
 from .layers import PackedLinear
 from .rotary import Rotary
-from .step import Run
+from .step import Run, Step
 from .survey import survey
 
-__all__ = ["add_norm", "attention", "gate_values", "gated_mlp", "logits", "project"]
+__all__ = [
+    "add_norm",
+    "attention",
+    "gate_values",
+    "gated_mlp",
+    "logits",
+    "project",
+    "rotate_and_store",
+]
 
 
 def _weight(linear: nn.Module) -> Weight:
@@ -99,6 +107,20 @@ def logits(run: Run, x: Tensor, head: nn.Module, cap: float) -> Tensor:
     return reference.soft_cap(head(x).float(), cap)
 
 
+def rotate_and_store(
+    step: Step,
+    layer: LayerConfig,
+    rotation: Rotation,
+    projections: Sequence[Tensor],
+    norms: Sequence[nn.Module | None],
+) -> Tensor:
+    """The first half of fused attention. Returns the queries [tokens, heads, head size]."""
+    heads = [x[0].unflatten(-1, (-1, layer.head_size)) for x in projections]
+    rotation = Rotation(rotation.cos[0], rotation.sin[0], rotation.interleaved)
+    operands, cache = [_operand(norm) for norm in norms], step.cache[layer.cache_layer]
+    return ops.rotate_and_store(heads, operands, rotation, cache, step.places)
+
+
 def attention(
     run: Run,
     layer: LayerConfig,
@@ -112,16 +134,13 @@ def attention(
     `projections` are queries, keys and values, or only queries in a layer that shares a cache.
     The attention weights are computed, and passed through `weights_seen`, only if it is hooked.
     """
-    heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
-    norms, rotation, step = norms[: len(heads)], run.rotation(rotary), run.step
+    norms, rotation, step = norms[: len(projections)], run.rotation(rotary), run.step
     if run.fused and step is not None:
-        cache, flat = step.cache[layer.cache_layer], [x[0] for x in heads]
-        rotation = Rotation(rotation.cos[0], rotation.sin[0], rotation.interleaved)
-        operands = [_operand(norm) for norm in norms]
-        queries = ops.rotate_and_store(flat, operands, rotation, cache, step.places)
-        places = run.places(step, layer)
+        queries = rotate_and_store(step, layer, rotation, projections, norms)
+        cache, places = step.cache[layer.cache_layer], run.places(step, layer)
         return ops.cached_attention(queries, cache, places, layer.scoring).flatten(1)[None]
 
+    heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
     observe = weights_seen if survey(weights_seen).hooked else None
     queries, *own = (_call(norm, x) for norm, x in zip(norms, heads, strict=True))
     queries = reference.rotate(queries, rotation)

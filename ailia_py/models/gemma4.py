@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from torch import Tensor, nn
 
 from ailia_kernels import Scoring
 
-from .blocks import add_norm, attention, gate_values, gated_mlp, project
+from .blocks import add_norm, attention, gate_values, gated_mlp, project, rotate_and_store
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
 from .experts import mix_experts, read_experts
 from .layers import RMSNorm
 from .rotary import Rotary, rotary_from
-from .step import Run
+from .step import Run, Step
 from .weights import Weights
 
 __all__ = ["Gemma4"]
@@ -75,6 +76,14 @@ class Gemma4Block(nn.Module):
 
         [extra] = project(run, gate_values(run, x, self.inp_gate, layer_input, "gelu"), [self.proj])
         return add_norm(run, x, extra, self.post_norm, self.layer_output_scale)
+
+    def write_cache(self, x: Tensor, run: Run, step: Step, rotary: Rotary) -> None:
+        """Only the keys and values, for rows whose output nobody needs."""
+        linears = [each for each in (self.attn_k, self.attn_v) if each is not None]
+        own = project(run, x, linears, self.attn_norm)
+        norms = self.attn_k_norm, self.attn_k_norm, self.attn_v_norm
+        # The keys also stand in for the queries, which are thrown away.
+        rotate_and_store(step, self.layer, run.rotation(rotary), [own[0], own[0], own[-1]], norms)
 
     def feed_forward(self, x: Tensor, run: Run) -> Tensor:
         return gated_mlp(run, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "gelu")
@@ -200,11 +209,15 @@ class Gemma4(Decoder):
 
     def transform(self, run: Run, ids: Tensor, x: Tensor) -> Tensor:
         inputs = self.layer_inputs(run, ids, x)
+        last_writer = max(self.config.cached_layers)
         for index, (block, layer) in enumerate(zip(self.blk, self.config.layers, strict=True)):
-            if layer.cache_layer != index:
+            rotary = self.rotary_swa if layer.scoring.window else self.rotary
+            if index == last_writer and run.fused and run.step and run.wanted is not None:
+                cast(Gemma4Block, block).write_cache(x, run, run.step, rotary)
+                x, inputs = run.drop_unwanted(x, inputs)
+            elif index > last_writer:
                 x, inputs = run.drop_unwanted(x, inputs)
             if not x.numel():
                 break
-            rotary = self.rotary_swa if layer.scoring.window else self.rotary
             x = block(x, run, rotary, inputs[index] if self.input_width else None)
         return x

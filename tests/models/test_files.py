@@ -53,6 +53,18 @@ def test_a_mapped_table_of_a_rare_type_decodes(tmp_path):
     assert replies[0] == replies[1]
 
 
+def test_float32_matrices_are_narrowed_only_without_loss(tmp_path):
+    exact = torch.randn(256, 256).bfloat16().float()
+    inexact = exact.clone()
+    inexact[-1, -1] = 1 + 2**-20
+    tensors = {"blk.0.attn_q.weight": exact.numpy(), "blk.1.attn_q.weight": inexact.numpy()}
+    model = load_model(rewrite(tiny_llama().gguf(), tmp_path / "f32.gguf", tensors=tensors), "cpu")
+    first, second = (block.attn_q.weight for block in model.blk)
+    assert first.dtype == torch.bfloat16
+    assert torch.equal(first.float(), exact)
+    assert torch.equal(second, inexact)
+
+
 def test_dead_tensors_change_nothing(tmp_path):
     dead = {}
     for layer, size in ((4, 64), (5, 128)):

@@ -26,7 +26,8 @@ def _packed_products(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch]
     padded, groups = panels * panel_rows, width // packed.GROUP
     records = torch.empty(padded * groups * packed.RECORD_BYTES, dtype=torch.uint8)
     tasks = tasks_for(x.numel(), ELEMENTS_PER_TASK, panels)
-    launches, products = [packed.quantize(tasks, x, records, rows, groups, panel_rows)], []
+    launches = [packed.quantize(tasks, x, records, rows, groups, panel_rows)]
+    products: list[Tensor] = []
     for weight in weights:
         tiles, blocks = len(weight.data), width // weight.format.block_size
         out = x.new_empty(padded, tiles * TILE_ROWS)
