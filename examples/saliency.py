@@ -33,10 +33,12 @@ logits = model(ids, embeddings=torch.cat([inputs.embeddings, model.embed(answer)
 F.cross_entropy(logits[0, -answer.numel() - 1 : -1], answer[0]).backward()
 
 pixels = inputs.media[0].pieces[-1]  # after any tiles comes the whole image
-heat = F.avg_pool2d(pixels.grad.norm(dim=0, keepdim=True), 16)[0]
-heat -= heat.min()
-heat = (255 * (heat / heat.quantile(0.98)).clamp(max=1)).byte().cpu().numpy()
-picture = open_image(args.image).decode()
+# Gradient times input. The gradient alone is largest on blank patches, which hold no evidence.
+background = pixels.flatten(1).median(1).values[:, None, None]
+effect = pixels.grad * (pixels - background).detach()
+heat = F.avg_pool2d(effect.sum(0, keepdim=True), 16)[0].abs()
+heat = (255 * (heat / heat.max()).nan_to_num().sqrt()).byte().cpu().numpy()
+picture = open_image(args.image).decode().convert("L").point(lambda grey: grey // 2).convert("RGB")
 mask = Image.fromarray(heat).resize(picture.size, Image.Resampling.BICUBIC)
-Image.composite(picture, Image.new("RGB", picture.size), mask).save(args.output)
-print(f"Wrote {args.output}: the brighter a part, the larger its gradient")
+Image.composite(Image.new("RGB", picture.size, "yellow"), picture, mask).save(args.output)
+print(f"Wrote {args.output}: yellow marks what the reply depends on")

@@ -47,7 +47,10 @@ def load_lora(
         raise InvalidInputError(f"{path} is an adapter for another model: {problem}")
     if not factors:
         raise InvalidInputError(f"{path} adapts no layer of {model.path.name}")
-    return [factor.requires_grad_(trainable) for factor in attach_factors(model, factors)]
+    parameters = attach_factors(model, factors)
+    for parameter in parameters:
+        parameter.requires_grad_(trainable)
+    return parameters
 
 
 def save_lora(model: Decoder, path: str | os.PathLike[str], prefix: str = "model") -> None:

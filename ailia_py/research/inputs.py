@@ -74,12 +74,13 @@ def build_prompt(
         if tools or thinking:
             raise InvalidInputError("tools and thinking need messages, not a text or ids")
         return engine.chat.raw_prompt(source, add_bos=isinstance(source, str))
-    if not all(isinstance(each, Message) for each in source):
+    messages: list[Any] = list(source)
+    if not all(isinstance(each, Message) for each in messages):
         # An earlier reply's message may stand among dictionaries.
-        source = messages_from_json(
-            [m.to_json() if isinstance(m, Message) and not m.media else m for m in source]
+        messages = messages_from_json(
+            [m.to_json() if isinstance(m, Message) and not m.media else m for m in messages]
         )
-    return engine.prompt(source, parse_tools(tools) if tools else (), thinking)
+    return engine.prompt(messages, parse_tools(tools) if tools else (), thinking)
 
 
 def _encode(projector: Projector, placed: PlacedMedia, tracked: bool) -> tuple[Tensor, MediaSpan]:

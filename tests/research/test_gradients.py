@@ -143,7 +143,8 @@ def test_encoders_are_checkpointed_too(media_messages):
 def test_smollm_gradient_cosine(smollm):
     text = (
         "The lighthouse keeper climbed the stairs each evening, trimmed the wick and wound the "
-        "clockwork. Ships far out at sea counted the flashes, and so knew which coast they had found."
+        "clockwork. Ships far out at sea counted the flashes, and so knew which coast "
+        "they had found."
     )
     models = [ailia_py.load_model(smollm, "cpu", weights) for weights in ("packed", "float32")]
     ids = ailia_py.prepare_inputs(models[0], text).ids

@@ -41,13 +41,16 @@ def test_steering_changes_the_text(example, strength):
 
 
 @pytest.mark.parametrize("build", [tiny_idefics3, tiny_gemma4])
-def test_saliency_saves_a_shaded_picture(example, build, tmp_path):
-    source, output = tmp_path / "white.png", tmp_path / "saliency.png"
-    Image.new("RGB", (90, 70), "white").save(source)
+def test_saliency_marks_the_one_thing_in_a_picture(example, build, tmp_path):
+    source, output = tmp_path / "dot.png", tmp_path / "saliency.png"
+    picture = Image.new("RGB", (90, 70), "white")
+    picture.paste("red", (5, 5, 20, 20))
+    picture.save(source)
     files = "-m", build().gguf("Q4_K_M"), "--mmproj", build().mmproj("F16")
     example("saliency.py", source, *files, "-o", output)
-    shades = np.array(Image.open(output))
-    assert shades.shape == (70, 90, 3) and shades.min() < 200 < shades.max()
+    pixels = np.array(Image.open(output), int)
+    yellow = pixels[..., 1] - pixels[..., 2]
+    assert yellow.shape == (70, 90) and yellow[:25, :25].max() > 200 > yellow[:, 45:].max()
 
 
 def test_lora_lowers_the_loss_and_saves_an_adapter(example, tmp_path):
