@@ -95,7 +95,8 @@ class ModelOptions:
         from ailia_py.engine import Sampling
 
         values = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
-        return Sampling(**values | {"seed": None if self.seed == -1 else self.seed})
+        values["seed"] = None if self.seed == -1 else self.seed
+        return Sampling(**values)
 
     def load_model(self) -> "Decoder":
         """The decoder alone, with its adapter."""

@@ -16,6 +16,7 @@ from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.cli.chat import pasted_paths
 from ailia_py.engine import Engine
 from support import pictures
+from support.assistant import tiny_assistant
 from support.scripted import script
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
 
@@ -103,6 +104,13 @@ def test_limits_on_the_answer(cli, saying):
     outcome = cli(*saying("語" * 40), "--n-ctx", 40, "Hi")
     assert outcome.status == 1 and outcome.out.startswith("語")
     assert "cut off" in outcome.err.splitlines()[-1]
+
+
+def test_an_assistant_drafts_and_changes_no_greedy_answer(cli):
+    command = "run", "-m", tiny_gemma4().gguf(), "--weights", "float32", "--temperature", 0
+    alone = cli(*command, "--max-tokens", 8, "Hi")
+    assisted = cli(*command, "--max-tokens", 8, "--mtp", tiny_assistant()[1], "Hi")
+    assert assisted.out == alone.out != "" and "of drafts kept" in assisted.err
 
 
 def test_ctrl_c_ends_a_single_answer(cli, saying):
