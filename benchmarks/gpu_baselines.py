@@ -68,7 +68,7 @@ def transformers_rows(job: "Job") -> Rows:
     def feed(ids: list[int]) -> None:
         inputs = torch.tensor([ids], device=job.device)
         output = model(inputs, use_cache=True, logits_to_keep=1, **state)
-        state["past_key_values"] = output.past_key_values
+        state["cache"] = output.cache
 
     yield from _speeds(job, state.clear, feed)
 

@@ -40,9 +40,9 @@ def products(shape: Shape, tokens: int) -> Iterator[Case]:
         plain += [
             (f"down, {mlp}, {type.name}", type, width, mlp) for type in (Type.Q4_K, Type.Q6_K)
         ]
-    gate = make.matrix(Type.F32, 256, width)
+    gate = make.matrix(Type.BF16, 256, width)
     yield Case("per-layer gate", "gate_values", (x, gate, make.floats(tokens, 256), "gelu"))
-    plain.append(("per-layer projection", Type.F32, width, 256))
+    plain.append(("per-layer projection", Type.BF16, width, 256))
     plain.append(("per-layer inputs", Type.BF16, 256 * depth, width))
     for name, type, rows, columns in plain:
         yield Case(

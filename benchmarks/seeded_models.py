@@ -183,8 +183,8 @@ def _pieces(name: str, size: tuple[int, ...], type: Type) -> Iterator[torch.Tens
     if type in FORMATS:
         for start in range(0, math.prod(size), _PIECE):
             yield _blocks(type, min(_PIECE, math.prod(size) - start), size[1] ** -0.5, generator)
-    elif len(size) > 1:
-        yield torch.randn(size, generator=generator) * math.prod(size[1:]) ** -0.5
+    elif len(size) > 1:  # the published F32 matrices hold bfloat16 values too
+        yield (torch.randn(size, generator=generator) * math.prod(size[1:]) ** -0.5).bfloat16()
     elif name.endswith(("_min", "_max")):
         yield torch.full(size, 8.0 if name.endswith("_max") else -8.0)
     elif name.startswith("rope_freqs"):

@@ -14,7 +14,7 @@ if torch.version.cuda is None:
 
 import seeded_models
 
-from ailia_kernels import ops
+from ailia_kernels import ops, selfcheck
 from ailia_kernels.cuda import graph
 from ailia_py.engine import KVCache, Sampler, Sampling
 from ailia_py.engine.runner import Chunk, Runner
@@ -43,7 +43,7 @@ def assistant_layout():
     return metadata | {"general.architecture": "gemma4-assistant"}, tensors
 
 
-def trace_model(shape, mode, stages):
+def trace_model(shape, mode):
     """Each stage's trace. `captured` holds those of the functions given to `capture`."""
     found = SimpleNamespace(captured=[])
     with pytest.MonkeyPatch.context() as patch, fake_gpu(patch) as trace:
@@ -59,7 +59,7 @@ def trace_model(shape, mode, stages):
         patch.setattr(ops, "capture", capture)
         model = read_model(fake_file(seeded_models.model_layout(shape)), "cuda", mode)
         runner = Runner(model, KVCache(model, 4096))
-        for name, tokens, wanted in stages:
+        for name, tokens, wanted in (("prefill", 512, 1), ("verify", 4, 4), ("decode", 1, 1)):
             logits, _ = runner.run([Chunk(0, [5] * tokens, wanted)], may_replay=True)
             assert logits.is_cuda and logits.shape == (wanted, shape.vocabulary)
             setattr(found, name, found.captured.pop())
@@ -80,7 +80,7 @@ def trace_model(shape, mode, stages):
 
 @pytest.fixture(scope="module")
 def e2b():
-    return trace_model(E2B, "packed", [("prefill", 512, 1), ("verify", 4, 4), ("decode", 1, 1)])
+    return trace_model(E2B, "packed")
 
 
 @pytest.fixture(scope="module")
@@ -109,8 +109,7 @@ def test_cuda_steps_stay_on_the_device(e2b):
 
 
 def test_cuda_bfloat16_steps_stay_on_the_device():
-    stages = [("prefill", 128, 1), ("decode", 1, 1)]
-    found = trace_model(seeded_models.SHAPES["tiny"], "bfloat16", stages)
+    found = trace_model(seeded_models.SHAPES["tiny"], "bfloat16")
     assert found.decode.launches and not found.prefill.on_cpu and not found.decode.on_cpu
 
 
@@ -148,3 +147,15 @@ def test_triton_prefill_kernels_compile(e2b, capability):
 @pytest.mark.parametrize("capability", MOST_SHARED)
 def test_triton_batch_and_encoder_kernels_compile_without_spills(e2b, encoders, capability):
     check_builds([e2b.verify, e2b.draft, *encoders], capability)
+
+
+@pytest.mark.slow
+def test_triton_kernels_of_every_type_and_of_bfloat16_models_compile():
+    gpu, kinds = torch.device("cuda"), (selfcheck._products, selfcheck._rows, selfcheck._heads)
+    cases = [case for kind in kinds for case in kind(selfcheck.Operands(), gpu)]
+    with pytest.MonkeyPatch.context() as patch, fake_gpu(patch) as trace:
+        doctor = trace()
+        for operation, _, _, arguments in cases:
+            getattr(ops, operation)(*selfcheck.moved(arguments, gpu))
+    narrow = trace_model(seeded_models.SHAPES["tiny"], "bfloat16")
+    check_builds([doctor, narrow.prefill, narrow.decode], 90, may_spill=True)

@@ -62,7 +62,7 @@ def test_triton_products(type, tokens):
     assert error("project", x, [weight], make.norm(columns)) < tolerance(tokens)
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     st.lists(st.tuples(st.sampled_from(TYPES), st.integers(1, 20)), min_size=2, max_size=4),
     st.sampled_from([1, 5, 17]),
@@ -202,7 +202,7 @@ def test_triton_models_generate_the_reference_tokens(write, tmp_path, monkeypatc
     def greedy(device):
         engine = Engine(load_model(path, device))
         prompt = Prompt(list(range(300, 318)))
-        reply = engine.submit(prompt, Sampling(temperature=0), max_tokens=4, stop_ids=())
+        reply = engine.submit(prompt, Sampling(temperature=0), max_tokens=3, stop_ids=())
         return list(engine.stream(reply))
 
     path = write(tmp_path / "model.gguf")

@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ailia_kernels import Packed, ops
 from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_py.models import weights
 
 
 class Pointer:
@@ -88,6 +89,7 @@ def fake_gpu(patch):
 
     patch.setattr(JITFunction, "run", run)
     patch.setattr(ops, "tile", tile)
+    patch.setattr(weights, "_holds_bfloat16", lambda info: True)  # as in the published files
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "device_of", lambda tensor: contextlib.nullcontext())
     patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)

@@ -33,7 +33,10 @@ def mend_interpreter(patch):
 
     def patch_language(function, original=interpreter._patch_lang):
         function.__globals__.setdefault("core", tl.core)
-        return original(function)
+        scope = original(function)
+        # Triton 3.6 does this in a way that numpy 2.4 refuses.
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        return scope
 
     patch.setattr(builder, "cast_impl", rounding_cast)
     patch.setattr(builder, "create_dot", widening_dot)

@@ -92,6 +92,8 @@ def _multiply(
         chosen = settings("packed_few" if packed else "dense_few", sum(rows), columns)
         step = max(1, chosen["num_warps"] * 32 * 4 // chosen["ROWS"])  # four rows to a thread
         chosen = chosen | {"TOKENS": 1 if tokens == 1 else 4, "STEP": step, "num_stages": 1}
+        # Given no limit, the assembler sometimes spills registers to fit one more program in.
+        chosen["maxnreg"] = 128 if tokens == 1 or chosen["num_warps"] > 8 else 255
 
     def three(items: Sequence[object], missing: object = None) -> list[object]:
         return [*items, missing, missing][:_MATRICES_A_LAUNCH]
