@@ -23,7 +23,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-PARTS = ("start", "short", "long", "media", "streams", "verify")
+PARTS = ("start", "short", "long", "media", "streams", "server", "verify")
 PICTURE = Path(__file__).parents[1] / "examples" / "shapes.png"
 REQUEST = "Now write a very long story about a lighthouse keeper."
 WORDS = ["the", "sea", "light", "stone", "wind", "night", "boat", "old", "and", "of", "rain", "day"]
@@ -135,6 +135,11 @@ class Comparison:
             speed = side.call("streams", prompts, 16)
             self.samples["Eight streams together, tokens/s"][side].append(speed)
 
+    def server(self) -> None:
+        for _ in range(2 * self.options.runs + 1):
+            ratio = self.ours.call("served", REQUEST, DECODED)
+            self.samples["One stream through the server ÷ the library"][self.ours].append(ratio)
+
     def verify(self) -> None:
         for _ in range(self.options.runs):
             ratio = self.ours.call("verification", 512)
@@ -174,16 +179,15 @@ def main() -> None:
     if "long" in options.only:
         comparison.text(options.long)
     comparison.peak_memory()
-    for part in ("streams", "verify", "start"):
+    for part in ("streams", "server", "verify", "start"):
         if part in options.only:
             getattr(comparison, part)()
     if "media" in options.only and options.mmproj:
         with tempfile.TemporaryDirectory() as folder:
             comparison.media(Path(folder))
 
-    print(
-        f"{Path(options.model).name}, {options.threads} threads, {comparison.ours.call('processor')}\n"
-    )
+    processor = comparison.ours.call("processor")
+    print(f"{Path(options.model).name}, {options.threads} threads, {processor}\n")
     print("| | ailia-py | llama.cpp | Lead |\n|---|---|---|---|")
     rows = list(comparison.rows())
     for row in rows:

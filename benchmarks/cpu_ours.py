@@ -1,8 +1,12 @@
 """Our side of `cpu.py`. Replies go through `AiliaLLM.generate` with its default sampling."""
 
 import itertools
+import json
+import logging
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
 import torch
 from llvmlite import binding
@@ -51,8 +55,7 @@ class Ours:
 
     def reply(self, content: str, tokens: int, media: tuple[str, str] | None = None) -> list[float]:
         """Seconds from the call to each token, with nothing cached."""
-        unrelated = self.engine.chat.raw_prompt("?", add_bos=False)
-        list(self.engine.stream(self.engine.submit(unrelated, max_tokens=1)))
+        self._evict()
         attached = [{"media_type": media[0], "file_path": media[1]}] if media else []
         self._history = [{"role": "user", "content": content, "media_data": attached}]
         return self._timed(tokens)
@@ -63,6 +66,12 @@ class Ours:
             {"role": "user", "content": "Which one is on the left?"},
         ]
         return self._timed(1)[0]
+
+    def _evict(self) -> None:
+        for unfinished in self.engine.running:
+            self.engine.cancel(unfinished)
+        unrelated = self.engine.chat.raw_prompt("?", add_bos=False)
+        list(self.engine.stream(self.engine.submit(unrelated, max_tokens=1)))
 
     def _timed(self, tokens: int) -> list[float]:
         start, deltas = time.perf_counter(), self.llm.generate(self._history)
@@ -78,6 +87,35 @@ class Ours:
         for _ in range(tokens):
             engine.step()
         return len(prompts) * tokens / (time.perf_counter() - start)
+
+    def served(self, content: str, tokens: int) -> float:
+        """The speed of a stream through the server, divided by that of the library."""
+        from ailia_py.server import CHAT_URL, Service  # not to be counted in the start-up time
+        from ailia_py.server.web import Server, listen
+
+        def stream() -> float:
+            body = {"model": "any", "messages": [{"role": "user", "content": content}]}
+            body |= {"max_tokens": tokens, "stream": True, "seed": 1234}
+            body |= {"temperature": 0.4, "top_p": 0.9, "top_k": 40}
+            headers = {"Content-Type": "application/json"}
+            request = Request(server.url + CHAT_URL, json.dumps(body).encode(), headers)
+            try:
+                urlopen(server.url + "/health").close()
+                start = time.perf_counter()
+                with urlopen(request) as response:
+                    response.read()
+                return time.perf_counter() - start
+            finally:
+                server.stop()
+
+        library = self.reply(content, tokens)[-1]
+        self._evict()
+        with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as client:
+            server = Server(Service(self.engine, "any"), listener)
+            logging.getLogger("uvicorn.access").disabled = True
+            seconds = client.submit(stream)
+            server.run()
+        return library / seconds.result()
 
     def verification(self, depth: int) -> float:
         """The time of a step over four tokens, divided by that of a step over one."""
