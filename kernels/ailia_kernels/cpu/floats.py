@@ -3,7 +3,7 @@
 import math
 
 from ..operands import Activation
-from .language import F32, I32, LANES, Builder, Index, Pointer, Value, Variable
+from .language import F32, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
 
 DENSE_OUTPUTS = 4  # rows of an unquantized matrix that are read side by side
@@ -136,7 +136,7 @@ def multiply_dense(
     rows: int,
 ) -> None:
     """A few rows of activations times a row-major matrix, at the speed of reading it."""
-    ahead = (width * DENSE_OUTPUTS).maximum(4096 // weight.dtype.itemsize)
+    ahead = (width * DENSE_OUTPUTS).maximum(PREFETCH_BYTES // weight.dtype.itemsize)
     for group in k.loop(*k.share(outputs // DENSE_OUTPUTS)):
         first = group * DENSE_OUTPUTS
         sums = [[Variable(k.zeros()) for _ in range(rows)] for _ in range(DENSE_OUTPUTS)]

@@ -12,6 +12,7 @@ import torch
 from llvmlite import ir
 
 LANES = 16
+PREFETCH_BYTES = 8192  # how far ahead of a stream of weights to ask for it
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
@@ -149,7 +150,8 @@ class Pointer:
     __setitem__ = store
 
     def prefetch(self, offset: Index) -> None:
-        read, keep, data = (Value(self.k, I32(flag)) for flag in (0, 3, 1))
+        """Into the second-level cache, which can have more lines on their way than the first."""
+        read, keep, data = (Value(self.k, I32(flag)) for flag in (0, 2, 1))
         self.k.call("llvm.prefetch.p0", ir.VoidType(), self + offset, read, keep, data)
 
 

@@ -5,7 +5,7 @@ from gguf import GGMLQuantizationType
 
 from ..formats import FORMATS
 from ..operands import TILE_ROWS
-from .language import I8, I32, LANES, Builder, Index, Pointer, Value, Variable
+from .language import I8, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
 
 # 32 activations become a record: their int8 codes, the scale, the sum of the dequantized values,
@@ -14,8 +14,6 @@ GROUP = 32
 _SCALE, _SUM, _HALF_SUMS = 8, 9, 10  # in words
 _HALF_ZERO = 32
 RECORD_BYTES = 48
-
-_PREFETCH_BYTES = 4096
 
 
 class _Block:
@@ -117,7 +115,7 @@ def _multiply_block(
     lines = range(0, format.block_bytes * TILE_ROWS, 64)
     for step in range(steps):
         for line in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
-            start.prefetch(_PREFETCH_BYTES + line)
+            start.prefetch(PREFETCH_BYTES + line)
         own = [records + (step * len(sums) + row) * RECORD_BYTES for row in range(len(sums))]
         words = [record.view(torch.int32) for record in own]
         if halved:
