@@ -22,8 +22,10 @@ def build_on(
         return build(device)
     try:
         return _with_working_room(build, device)
-    except torch.OutOfMemoryError:
-        pass  # until this clause ends, the traceback holds the half-built module
+    except RuntimeError as error:  # until this clause ends, it holds the half-built module
+        # On a card too full for CUDA to start, the error is not an OutOfMemoryError.
+        if "out of memory" not in str(error):
+            raise
     gc.collect()
     torch.cuda.empty_cache()
     problem = f"{name} does not fit the free memory of the GPU ({device})"

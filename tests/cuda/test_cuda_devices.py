@@ -1,6 +1,7 @@
 """Choosing a device, graph capture, `doctor` and the benchmark."""
 
 import contextlib
+import gc
 import weakref
 
 import gpu
@@ -55,6 +56,21 @@ def test_cuda_too_small_and_not_chosen_means_the_cpu(small_gpu, model_path):
     assert [taken() for taken in small_gpu] == [None]
 
 
+def test_cuda_too_full_to_start_means_the_cpu_and_other_errors_pass():
+    def build_after(problem):
+        def build(device):
+            if device.type == "cuda":
+                raise RuntimeError(f"CUDA error: {problem}")
+            return device.type
+
+        return models.build_on(build, torch.device("cuda"), False, "tiny.gguf")
+
+    with pytest.warns(RuntimeWarning, match="runs on the CPU"):
+        assert build_after("out of memory") == "cpu"
+    with pytest.raises(RuntimeError, match="illegal"):
+        build_after("an illegal memory access was encountered")
+
+
 def test_cuda_too_small_and_chosen_is_an_error_that_holds_no_memory(small_gpu, model_path):
     with pytest.raises(torch.OutOfMemoryError, match=r"tiny\.gguf does not fit") as caught:
         load_model(model_path, "cuda")
@@ -87,7 +103,7 @@ def test_cuda_capture_runs_once_first_and_spares_steps_that_read_values(monkeypa
 
     @contextlib.contextmanager
     def capturing(*arguments, **options):
-        events.append("capture")
+        events.append("capture with the collector on" if gc.isenabled() else "capture")
         yield
 
     def step():
@@ -101,7 +117,7 @@ def test_cuda_capture_runs_once_first_and_spares_steps_that_read_values(monkeypa
     monkeypatch.setattr(torch.cuda, "Stream", object)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     result, replay = graph.capture(step)
-    assert (replay() is result) != reads_on_host
+    assert gc.isenabled() and (replay() is result) != reads_on_host
     assert events == (["run"] * 2 if reads_on_host else ["run", "capture", "run", *["replay"] * 2])
 
 

@@ -1,6 +1,8 @@
 """A step of fixed shapes as a CUDA graph: one call to the driver in place of hundreds."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -17,6 +19,18 @@ def forbid_capture() -> None:
     _capturable.set(False)
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The collector might free an abandoned engine's graphs, which CUDA forbids mid-capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def capture(function: Callable[[], Result]) -> tuple[Result, Callable[[], Result]]:
     """Run the function; return its result, and a callable that computes it again in place."""
     _capturable.set(True)
@@ -25,7 +39,7 @@ def capture(function: Callable[[], Result]) -> tuple[Result, Callable[[], Result
         return result, function
 
     device = next(leaf.device for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), _without_collection():
         graph = torch.cuda.CUDAGraph()
         # By default, any other thread's use of the GPU would break the capture.
         with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
