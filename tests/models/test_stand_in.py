@@ -16,6 +16,7 @@ MEDIA = {
     "image": ("shapes.png", "<__media__>Describe this image."),
     "audio": ("speech.wav", "Transcribe this.<__media__>"),
 }
+MODES = ["float32", "packed"]
 VARIANTS = ["stock_Q4_K_M", "bartowski_Q4_K_M", "google_qat_Q4_0", "ggml_org_Q4_0", "ggml_org_Q8_0"]
 
 
@@ -68,13 +69,16 @@ def test_media_logits(shared, engine, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_other_publishers_agree_with_llama_cpp(shared, tmp_path, variant):
+def test_other_publishers_are_no_further_from_float32_than_in_llama_cpp(shared, tmp_path, variant):
+    """Both sides round activations, so neither is the other's truth."""
     llama_cpp = pytest.importorskip("llama_cpp")
     path = write(shared, tmp_path / "variant.gguf", "--variant", variant, "text")
     ids = np.load(shared / "gemma4/reference/text.npz")["ids"][:16].tolist()
+    truth, packed = (load_model(path, "cpu", mode)(torch.tensor([ids]))[0] for mode in MODES)
     peer = llama_cpp.Llama(str(path), n_ctx=32, logits_all=True, verbose=False)
     peer.eval(ids)
-    found = error(load_model(path)(torch.tensor([ids]))[0].cpu(), peer.scores[:16])
+    ours, theirs = error(packed, truth), error(peer.scores[:16], truth)
     path.unlink()
-    print(f"{variant}: {found:.2g}")
-    assert found < 0.18
+    print(f"{variant}: {ours:.2g}, llama.cpp {theirs:.2g}")
+    assert ours < 1.25 * theirs
+    assert theirs < 0.5  # unrelated logits would be 1.4 apart
