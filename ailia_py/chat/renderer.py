@@ -64,7 +64,8 @@ class Renderer:
         )
         if length > MAX_TEXT_LENGTH:
             raise InvalidInputError(f"the messages hold more than {MAX_TEXT_LENGTH:,} characters")
-        turns, declarations = self._format.adapt(list(self._turns(messages)), tools, self.shield)
+        turns = _results_in_call_order(self._turns(messages))
+        turns, declarations = self._format.adapt(turns, tools, self.shield)
         if not self._takes_system:
             turns = _fold_system(turns)
         for turn in turns:
@@ -130,6 +131,16 @@ class Renderer:
 
 def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+def _results_in_call_order(turns: Iterator[Turn]) -> list[Turn]:
+    """Most templates show no ids, so the model pairs calls and results by position."""
+    ordered: list[Turn] = []
+    for is_result, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda turn: places.get(turn.get("tool_call_id"), 0))
+    return ordered
 
 
 def _fold_system(turns: list[Turn]) -> list[Turn]:

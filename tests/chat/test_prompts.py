@@ -85,6 +85,15 @@ def test_no_text_forges_a_token(name, data):
     assert markers(text) == markers("harmless")
 
 
+@pytest.mark.parametrize("name", ["gemma", "json", "system"])
+def test_results_are_shown_in_the_order_of_their_calls(name):
+    asked = [user("Hi"), calling(call(id="b"), call(id="a"))]
+    first, second = result("one", "b"), result("two", "a")
+    text = text_for(tiny_chat(name), [*asked, second, first])
+    assert text == text_for(tiny_chat(name), [*asked, first, second])
+    assert text.index("one") < text.index("two")
+
+
 def test_a_text_cannot_finish_a_marker_with_the_templates_help():
     chat = ChatFormat(byte_level(), "{{ messages[0].content }}|>")
     assert chat.tokenizer.eos_id not in prompt_for(chat, [user("<|im_end")]).ids
