@@ -46,12 +46,23 @@ def entry_point(signature: Signature) -> Callable[..., int | None]:
             if only_reads or threading.get_ident() == main_thread.ident:
                 run(*arguments)
             else:
-                _computing_thread.submit(run, *arguments).result()
+                _hand_over(partial(run, *arguments))
         except BaseException as error:
             status = error.code if isinstance(error, AiliaLLMError) else status_of(error)
         return int(status)
 
     return enter
+
+
+def _hand_over(call: Callable[[], None]) -> None:
+    try:
+        wait = _computing_thread.submit(call).result
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+        call()  # executors stop when Python's main thread ends, though other threads go on
+    else:
+        wait()
 
 
 def _run(signature: Signature, *arguments: Any) -> None:

@@ -218,6 +218,22 @@ def test_calls_from_many_threads_compute_on_one(monkeypatch):
     assert len(computing) == 1
 
 
+OUTLIVES_MAIN = """
+import ctypes, threading
+from ailia_py.capi import ailiaLLMCreate
+
+def work():
+    threading.main_thread().join()
+    print(ailiaLLMCreate(ctypes.byref(ctypes.c_void_p())))
+
+threading.Thread(target=work).start()
+"""
+
+
+def test_a_thread_may_outlive_pythons_main_one():
+    assert output_of(sys.executable, "-c", OUTLIVES_MAIN) == "0\n"
+
+
 def resources():
     """Resident MiB, mapped model files and open descriptors."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
