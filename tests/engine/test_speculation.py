@@ -1,3 +1,4 @@
+import ctypes
 from collections import Counter
 
 import pytest
@@ -58,6 +59,28 @@ def test_the_assistant_computes_what_transformers_does(length):
     logits, hidden, _ = first_draft(engine, ids, newest)
     assert error(logits, truth.logits) < 1e-4
     assert error(hidden, truth.last_hidden_state) < 1e-4
+
+
+@pytest.mark.parametrize("length", [5, 20])
+def test_the_assistant_computes_what_llama_cpp_does(length):
+    llama = pytest.importorskip("llama_cpp")
+    target = llama.Llama(str(tiny_gemma4().gguf()), n_ctx=64, verbose=False)
+    model = llama.llama_model_load_from_file(bytes(tiny_assistant()[1]), target.model_params)
+    settings = llama.llama_context_params.from_buffer_copy(target.context_params)
+    settings.ctx_type, settings.ctx_other = llama.LLAMA_CONTEXT_TYPE_MTP, target.ctx
+    context = llama.llama_init_from_model(model, settings)  # this empties the target's cache
+    target.eval(IDS[:length])
+
+    ids, newest = torch.tensor([IDS[:length]]), torch.tensor([[77]])
+    logits, _, hidden = first_draft(new_engine(3), ids, newest)
+    batch = llama.llama_batch(n_tokens=1, token=(llama.llama_token * 1)(77))
+    batch.embd = (ctypes.c_float * 256)(*hidden.flatten().tolist())
+    batch.pos = (llama.llama_pos * 1)(length)
+    assert llama.llama_decode(context, batch) == 0
+    theirs = llama.llama_get_logits_ith(context, -1)[:768]
+    llama.llama_free(context)
+    llama.llama_model_free(model)
+    assert error(logits.flatten(), theirs) < 5e-3  # its cache and its GELU table are float16
 
 
 @pytest.mark.parametrize("n_draft", [1, 3, 2**32 - 1])
