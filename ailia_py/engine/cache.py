@@ -63,7 +63,11 @@ class KVCache:
 
     def step(self, count: int, slot: int = 0, last_only: bool = False) -> Step:
         """The step that appends `count` tokens to a slot."""
+        if not 0 <= slot < len(self.lengths):
+            raise InvalidInputError(f"slot must be from 0 to {len(self.lengths) - 1}, not {slot}")
         start = self.lengths[slot]
+        if start < 0 or count < 1:
+            raise InvalidInputError(f"cannot append {count} tokens to a sequence of {start}")
         self.reserve(start + count)
         self.lengths[slot] += count
         positions = torch.arange(start, start + count, device=self.device)

@@ -106,6 +106,7 @@ class Decoder(nn.Module):
         found = survey(self)
         fused = found.fusable and not (x.requires_grad and torch.is_grad_enabled())
         if step is not None:
+            self._check_step(step, x)
             positions = step.places.positions[None]
             return Run(fused, positions, step, wanted=step.wanted, droppable=not found.hooked)
         if attention_mask is None:
@@ -114,3 +115,12 @@ class Decoder(nn.Module):
             raise InvalidInputError(f"attention_mask must be {list(x.shape[:2])}, as the ids are")
         real = attention_mask.to(x.device, torch.bool)
         return Run(fused, (real.cumsum(1) - 1).clamp(min=0), padding=~real)
+
+    def _check_step(self, step: Step, x: Tensor) -> None:
+        """Kernels write wherever a step points them."""
+        if x.shape[:2] != (1, count := len(step.places.positions)):
+            raise InvalidInputError(f"the step is for [1, {count}] tokens, not {list(x.shape[:2])}")
+        for index, layer in self.config.cached_layers.items():
+            cache = step.cache.get(index)
+            if cache is None or cache.keys.shape[1::2] != (layer.key_heads, layer.head_size):
+                raise InvalidInputError("the step's cache was made for another model")

@@ -1,0 +1,33 @@
+"""Mistakes that must end in an error, because kernels check no address."""
+
+import pytest
+import torch
+
+from ailia_py import Engine, KVCache, load_model
+from ailia_py.chat import Prompt
+from ailia_py.errors import InvalidInputError
+from support.tiny import tiny_llama
+
+IDS = torch.arange(5, 45)[None]
+
+
+@pytest.fixture
+def model():
+    return load_model(tiny_llama().gguf("Q4_K_M"), "cpu")
+
+
+def test_a_step_must_fit_the_tokens_and_the_model(model):
+    with pytest.raises(InvalidInputError, match=r"\[1, 1\] tokens, not \[1, 40\]"):
+        model(IDS, KVCache(model).step(1))
+    other = load_model(tiny_llama(hidden_size=128).gguf(), "cpu")
+    with pytest.raises(InvalidInputError, match="another model"):
+        model(IDS, KVCache(other).step(40))
+
+
+def test_a_step_stays_inside_the_cache(model):
+    cache = KVCache(model)
+    with pytest.raises(InvalidInputError, match="slot must be from 0 to 0, not -1"):
+        cache.step(4, slot=-1)
+    cache.lengths[0] -= 3
+    with pytest.raises(InvalidInputError, match="sequence of -3"):
+        cache.step(4)
