@@ -62,7 +62,8 @@ class Engine:
         if projector is not None and projector.width != self.model.config.width:
             raise InvalidInputError(
                 f"{projector.path.name} belongs to another model: its embeddings are "
-                f"{projector.width} wide, and {self.model.path.name} takes {self.model.config.width}"
+                f"{projector.width} wide, and {self.model.path.name} takes "
+                f"{self.model.config.width}"
             )
         self._projector = projector
         self._media.forget()
@@ -95,7 +96,11 @@ class Engine:
                 f"the prompt has {len(prompt.ids):,} tokens; a context of {self.n_ctx:,} "
                 "must hold it and at least one more"
             )
-        size = self.model.config.vocabulary
+        if not prompt.ids:
+            raise InvalidInputError("the prompt is empty")
+        size, media = self.model.config.vocabulary, {i for m in prompt.media for i in m.positions}
+        if bad := [t for i, t in enumerate(prompt.ids) if not 0 <= t < size and i not in media]:
+            raise InvalidInputError(f"token id {bad[0]} is not in the vocabulary of {size:,}")
         if bad := [token for token in sampling.logit_bias if not 0 <= token < size]:
             raise InvalidInputError(f"logit_bias: {bad[0]} is not in the vocabulary of {size:,}")
 

@@ -31,3 +31,9 @@ def test_a_step_stays_inside_the_cache(model):
     cache.lengths[0] -= 3
     with pytest.raises(InvalidInputError, match="sequence of -3"):
         cache.step(4)
+
+
+@pytest.mark.parametrize(("ids", "cause"), [([], "empty"), ([512], "id 512"), ([5, -1], "id -1")])
+def test_a_prompt_of_no_tokens_or_unknown_ones_is_refused(model, ids, cause):
+    with pytest.raises(InvalidInputError, match=cause):
+        Engine(model).submit(Prompt(ids))
