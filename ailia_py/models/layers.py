@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ailia_kernels import Norm, Packed, ops, reference
+from ailia_py.errors import InvalidInputError
 
 __all__ = ["NarrowLinear", "PackedEmbedding", "PackedLinear", "RMSNorm", "frozen", "plain_linear"]
 
@@ -50,9 +51,15 @@ class _PackedMatrix(nn.Module):
         self.quantization = packed.type
         self.shape = packed.shape
         self.tile_rows = packed.tile_rows
+        self._stored_shape = packed.data.shape
 
     @property
     def packed(self) -> Packed:
+        if self.weight.shape != self._stored_shape or self.weight.dtype != torch.uint8:
+            raise InvalidInputError(
+                f"the weight of a packed {self.quantization.name} layer was replaced by one of "
+                "another size or type; replace the layer, for instance with its dequantized()"
+            )
         return Packed(self.weight, self.quantization, self.shape, self.tile_rows)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -37,3 +37,10 @@ def test_a_step_stays_inside_the_cache(model):
 def test_a_prompt_of_no_tokens_or_unknown_ones_is_refused(model, ids, cause):
     with pytest.raises(InvalidInputError, match=cause):
         Engine(model).submit(Prompt(ids))
+
+
+def test_a_packed_weight_cannot_be_swapped_for_another_size(model):
+    block = model.blk[0]
+    block.ffn_down.weight = block.attn_k.weight
+    with pytest.raises(InvalidInputError, match="replace the layer"):
+        model(IDS)
