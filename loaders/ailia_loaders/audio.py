@@ -56,7 +56,7 @@ class AudioMedia:
     def pieces(self, size: int) -> Iterator[torch.Tensor]:
         """The signal in pieces of `size` samples and a shorter last one, decoded as needed."""
         blocks = self._blocks()
-        pending = torch.zeros(0)
+        pending = torch.zeros(0, dtype=torch.float32, device="cpu")
         for start in range(0, self.samples, size):
             wanted = min(size, self.samples - start)
             parts = [pending]
@@ -229,12 +229,14 @@ def _resampling_ratio(rate: int) -> Fraction:
 def _resample(blocks: Iterable[torch.Tensor], ratio: Fraction) -> Iterator[torch.Tensor]:
     """Gives what resampling the whole signal would, and then a few samples more."""
     step = ratio.denominator  # input samples in one period of the filter
-    resample = import_torchaudio().transforms.Resample(
-        step, ratio.numerator, lowpass_filter_width=_ZERO_CROSSINGS
+    resample = (
+        import_torchaudio()
+        .transforms.Resample(step, ratio.numerator, lowpass_filter_width=_ZERO_CROSSINGS)
+        .cpu()
     )
     margin = step * math.ceil(resample.width / step)
-    pending = torch.zeros(margin)
-    for block in itertools.chain(blocks, [torch.zeros(margin + step)]):
+    pending = torch.zeros(margin, dtype=torch.float32, device="cpu")
+    for block in itertools.chain(blocks, [pending.new_zeros(margin + step)]):
         pending = torch.cat([pending, block])
         ready = (len(pending) - 2 * margin) // step * step
         if ready > 0:

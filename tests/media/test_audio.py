@@ -190,3 +190,14 @@ def test_a_torchaudio_that_does_not_import_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchaudio", None)
     with pytest.raises(UnsupportedError, match=r"torchaudio.*\+cpu"):
         open_audio((tone(8000), 8000)).decode()
+
+
+def test_the_default_dtype_does_not_matter():
+    sound = open_audio((np.sin(np.arange(4410) / 9), 44_100))
+    usual = sound.decode()
+    torch.set_default_dtype(torch.float64)
+    try:
+        signal = sound.decode()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(signal, usual)
