@@ -148,3 +148,8 @@ def test_a_damaged_or_unwritable_kernel_cache_changes_nothing(tmp_path):
     for path in stored:
         path.write_bytes(path.read_bytes()[:-100])
     assert output(tmp_path) == output(stored[0] / "not a folder") == "32.0\n"
+
+
+def test_a_tensor_on_another_device_is_refused():
+    with pytest.raises(ValueError, match="on meta"):
+        ops.rms_norm(torch.ones(1, 16), Norm(torch.ones(16, device="meta"), 1e-6))

@@ -115,3 +115,16 @@ def test_gradients_pass_through_a_packed_matrix():
     x, upstream = torch.randn(2, 3, 256, requires_grad=True), torch.randn(2, 3, 40)
     ops.linear(x, ops.tile(stored)).backward(upstream)
     assert error(x.grad, upstream @ gguf_values(stored)) < 1e-5
+
+
+def test_the_default_device_does_not_matter():
+    weight = random_packed(next(iter(FORMATS)), 32, 256)
+    x, ids = torch.randn(3, 256), torch.tensor([31, 0])
+
+    def results():
+        tiled = ops.tile(weight)
+        return ops.project(x, [tiled])[0], ops.lookup(tiled, ids)
+
+    with torch.device("meta"):
+        elsewhere = results()
+    torch.testing.assert_close(elsewhere, results(), rtol=0, atol=0)

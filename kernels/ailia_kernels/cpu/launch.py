@@ -48,6 +48,8 @@ class Kernel:
         words = []
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
+                if not argument.is_cpu:
+                    raise ValueError(f"a CPU kernel got a tensor that is on {argument.device}")
                 types.append(argument.dtype)
                 words.append(argument.data_ptr())
             elif isinstance(argument, float):
@@ -96,7 +98,8 @@ def _openmp_parallel() -> Callable[..., None] | None:
     """PyTorch's own OpenMP entry point: a second pool would fight its threads for the cores."""
     if sys.platform != "linux":
         return None
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    library = ctypes.CDLL(torch._C.__file__)
+    parallel = getattr(library, "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None

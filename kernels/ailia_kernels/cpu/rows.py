@@ -39,7 +39,7 @@ def norm_arguments(norm: Norm | None, width: int) -> tuple[Tensor | None, float 
 def _weight_memory(size: int) -> Tensor:
     """Zeroed bytes, on huge pages where Linux has them: faster both to fill and to stream."""
     if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(size, dtype=torch.uint8)
+        return torch.zeros(size, dtype=torch.uint8, device="cpu")
     region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
     start = -torch.frombuffer(region, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     with suppress(OSError):  # a kernel built without them
@@ -65,7 +65,7 @@ def lookup(table: Packed, ids: Tensor) -> Tensor:
     if table.type not in FORMATS:
         forbid_replay()
         return reference.lookup(table, ids)
-    out = torch.empty(len(ids), columns, dtype=torch.float32)
+    out = table.data.new_empty(len(ids), columns, dtype=torch.float32)
     tasks = tasks_for(out.numel(), ELEMENTS_PER_TASK, len(ids))
     sizes = len(ids), rows, columns // table.format.block_size
     layout = {"type": table.type, "tile_rows": table.tile_rows}
