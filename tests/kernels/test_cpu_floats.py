@@ -153,3 +153,16 @@ def test_a_damaged_or_unwritable_kernel_cache_changes_nothing(tmp_path):
 def test_a_tensor_on_another_device_is_refused():
     with pytest.raises(ValueError, match="on meta"):
         ops.rms_norm(torch.ones(1, 16), Norm(torch.ones(16, device="meta"), 1e-6))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+def test_a_forked_child_computes_on_threads_of_its_own():
+    program = (
+        "import os, signal, torch; from ailia_kernels import ops\n"
+        "torch.set_num_threads(2); x = torch.ones(512, 512); ops.add_norm(x, x)\n"
+        "child = os.fork(); signal.alarm(300)\n"
+        "print(ops.add_norm(x, x).sum().item(), flush=True)\n"
+        "os.wait() if child else os._exit(0)"  # as multiprocessing ends its workers
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.count("524288.0") == 2

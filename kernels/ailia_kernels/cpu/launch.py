@@ -5,6 +5,7 @@ list, and a task starts once every task of the launches before its own has finis
 """
 
 import ctypes
+import os
 import struct
 import sys
 from array import array
@@ -23,6 +24,7 @@ from .language import ADDRESS, I64, Builder, Pointer, Value, Variable
 
 _DRAWN, _FINISHED, _TOTAL, _HEADER = 0, 16, 32, 40  # the counters have cache lines of their own
 _CODE, _FIRST_TASK, _TASKS, _WAITS_FOR, _NEXT, _ARGUMENTS = range(6)
+_OMP_PAUSE_SOFT = 1
 
 
 class Launch(NamedTuple):
@@ -103,6 +105,9 @@ def _openmp_parallel() -> Callable[..., None] | None:
     if parallel is not None:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None
+    # A forked child would wait forever for threads that it did not inherit. Both start new ones.
+    if end_threads := getattr(library, "omp_pause_resource_all", None):
+        os.register_at_fork(before=lambda: end_threads(_OMP_PAUSE_SOFT))
     return parallel
 
 
