@@ -24,7 +24,7 @@ def _packed_products(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch]
     panels = -(-rows // isa.selected().rows)
     panel_rows = -(-rows // panels)
     padded, groups = panels * panel_rows, width // packed.GROUP
-    records = torch.empty(padded * groups * packed.RECORD_BYTES, dtype=torch.uint8)
+    records = x.new_empty(padded * groups * packed.RECORD_BYTES, dtype=torch.uint8)
     tasks = tasks_for(x.numel(), ELEMENTS_PER_TASK, panels)
     launches = [packed.quantize(tasks, x, records, rows, groups, panel_rows)]
     products: list[Tensor] = []
