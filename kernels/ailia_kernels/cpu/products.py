@@ -14,7 +14,8 @@ from .language import LANES
 from .launch import Launch, run, tasks_for
 from .rows import ELEMENTS_PER_TASK, rms_norm, vectorizable
 
-_WEIGHT_BYTES_PER_TASK = 1 << 18  # small enough for a core's own cache
+# Of weights, for one task: a long stream if they are read once, else what fits a core's cache.
+_STREAMED_BYTES, _REUSED_BYTES = 1 << 20, 1 << 18
 _FEW_ROWS = 8  # above this, PyTorch multiplies unquantized matrices faster
 _DENSE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -31,7 +32,9 @@ def _packed_products(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch]
     for weight in weights:
         tiles, blocks = len(weight.data), width // weight.format.block_size
         out = x.new_empty(padded, tiles * TILE_ROWS)
-        tasks = tasks_for(weight.data.numel(), _WEIGHT_BYTES_PER_TASK, tiles)
+        tasks = tasks_for(
+            weight.data.numel(), _REUSED_BYTES if panels > 1 else _STREAMED_BYTES, tiles
+        )
         arguments = weight.data, records, out, tiles, blocks, panels
         launch = packed.multiply(tasks, *arguments, type=weight.type, panel_rows=panel_rows)
         launches.append(launch._replace(independent=bool(products)))
@@ -44,7 +47,7 @@ def _dense_product(x: Tensor, weight: Tensor) -> Tensor:
     suits_kernel = weight.dtype in _DENSE_TYPES and weight.is_contiguous()
     if rows <= _FEW_ROWS and suits_kernel and not (width % LANES or outputs % floats.DENSE_OUTPUTS):
         out = x.new_empty(rows, outputs)
-        tasks = tasks_for(weight.nbytes, _WEIGHT_BYTES_PER_TASK, outputs // floats.DENSE_OUTPUTS)
+        tasks = tasks_for(weight.nbytes, _STREAMED_BYTES, outputs // floats.DENSE_OUTPUTS)
         run(floats.multiply_dense(tasks, weight, x, out, outputs, width, rows=rows))
         return out
     if rows > _FEW_ROWS and weight.itemsize == 2 and fast_bfloat16(x.device):
