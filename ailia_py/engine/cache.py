@@ -5,10 +5,10 @@ import torch
 from ailia_kernels import LayerCache, Places
 from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder, Step
+from ailia_py.models.step import FIRST_CAPACITY
 
 __all__ = ["KVCache"]
 
-_FIRST_CAPACITY = 4096
 _GROWTH = 4
 
 
@@ -39,7 +39,7 @@ class KVCache:
             raise ContextFullError(f"{length:,} tokens do not fit a context of {self.n_ctx:,}")
         if length <= self.capacity:
             return
-        capacity = _FIRST_CAPACITY
+        capacity = FIRST_CAPACITY
         while capacity < length:
             capacity *= _GROWTH
         capacity = min(capacity, self.n_ctx)

@@ -12,11 +12,11 @@ from ailia_py.models import Decoder, Step
 from .cache import KVCache
 from .transfer import send, staged
 
-__all__ = ["Chunk", "Runner"]
+__all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Runner"]
 
 Result = TypeVar("Result")
 
-_MOST_REPLAYED_TOKENS = 16  # beyond this, Python's share of a step is too small to matter
+MOST_REPLAYED_TOKENS = 16  # beyond this, Python's share of a step is too small to matter
 # Except on a GPU, where it is most of a prefill. These are the usual sizes of a full chunk.
 _REPLAYED_CHUNKS = (128, 256, 512, 1024)
 
@@ -70,7 +70,7 @@ class Runner:
         may_replay, device = may_replay and self.model.replayable and not media, self.cache.device
         kept = None if len(wanted) == len(rows) else torch.tensor(wanted, dtype=torch.long)
         is_full_chunk = len(chunks) == 1 and len(rows) in _REPLAYED_CHUNKS
-        if may_replay and kept is None and len(rows) <= _MOST_REPLAYED_TOKENS:
+        if may_replay and kept is None and len(rows) <= MOST_REPLAYED_TOKENS:
             result = self.replay("decode", self._forward, table)
         elif may_replay and kept is not None and is_full_chunk and device.type == "cuda":
             result = self.replay("prefill", self._forward, table, kept)
@@ -88,9 +88,8 @@ class Runner:
         """
         lengths = [self.cache.lengths[slot] for slot in slots]
         places = send(torch.tensor([slots, lengths, [n + 1 for n in lengths]]), tokens.device)
-        return self.replay("decode", self._forward, torch.cat([tokens[None].clamp(min=0), places]))[
-            0
-        ]
+        table = torch.cat([tokens[None].clamp(min=0), places])
+        return self.replay("decode", self._forward, table)[0]
 
     def _forward(
         self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None

@@ -13,7 +13,7 @@ from ailia_py.models.survey import survey
 from .cache import KVCache
 from .generation import Draft, Generation
 from .lookahead import Lookahead
-from .runner import Chunk, Runner
+from .runner import MOST_REPLAYED_TOKENS, Chunk, Runner
 from .speculation import Drafter
 
 __all__ = ["Scheduler"]
@@ -101,6 +101,7 @@ class Scheduler:
             self.runner.cache.device.type in _QUEUING_DEVICES
             and self.drafter is None
             and self.model.replayable
+            and len(plan) <= MOST_REPLAYED_TOKENS
             and all(each.tokens and len(c.ids) == c.wanted == 1 for _, each, c, _ in plan)
         )
 

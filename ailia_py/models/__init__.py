@@ -18,7 +18,7 @@ from .phi3 import Phi3
 from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
-from .step import Step
+from .step import FIRST_CAPACITY, Step
 from .weights import WeightMode, Weights, pick_device
 
 __all__ = ["ARCHITECTURES", "Config", "Decoder", "Step", "load_model", "read_config", "read_model"]
@@ -63,8 +63,11 @@ def read_model(
     def build(place: torch.device) -> Decoder:
         return architecture(Hyperparameters(file), Weights(file, weights, place)).eval()
 
+    config = read_config(file)
+    values = config.cached_values_per_token * min(FIRST_CAPACITY, config.context_length)
+    cache_bytes = values * (4 if weights == "float32" else 2)
     with torch.inference_mode(False):  # inference tensors could neither be trained nor watched
-        return build_on(build, pick_device(device), device is not None, file.path.name)
+        return build_on(build, pick_device(device), device is not None, file.path.name, cache_bytes)
 
 
 def load_model(

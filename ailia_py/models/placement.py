@@ -11,17 +11,21 @@ __all__ = ["build_on"]
 
 Module = TypeVar("Module")
 
-_WORKING_ROOM = 512 << 20  # bytes, for the first cache and one chunk's activations
+_WORKING_ROOM = 512 << 20  # bytes, for one chunk's activations
 
 
 def build_on(
-    build: Callable[[torch.device], Module], device: torch.device, chosen: bool, name: str
+    build: Callable[[torch.device], Module],
+    device: torch.device,
+    chosen: bool,
+    name: str,
+    cache_bytes: int = 0,
 ) -> Module:
     """Build on the device. If that is a GPU which is too small, and was not chosen, on the CPU."""
     if device.type != "cuda":
         return build(device)
     try:
-        return _with_working_room(build, device)
+        return _with_room(build, device, _WORKING_ROOM + (0 if chosen else cache_bytes))
     except RuntimeError as error:  # until this clause ends, it holds the half-built module
         # On a card too full for CUDA to start, the error is not an OutOfMemoryError.
         if "out of memory" not in str(error):
@@ -35,7 +39,7 @@ def build_on(
     return build(torch.device("cpu"))
 
 
-def _with_working_room(build: Callable[[torch.device], Module], device: torch.device) -> Module:
+def _with_room(build: Callable[[torch.device], Module], device: torch.device, room: int) -> Module:
     module = build(device)
-    torch.empty(_WORKING_ROOM, dtype=torch.uint8, device=device)
+    torch.empty(room, dtype=torch.uint8, device=device)
     return module

@@ -11,7 +11,9 @@ from ailia_kernels import LayerCache, Places, Rotation
 from .config import LayerConfig
 from .rotary import Rotary
 
-__all__ = ["Run", "Step"]
+__all__ = ["FIRST_CAPACITY", "Run", "Step"]
+
+FIRST_CAPACITY = 4096  # positions of a new cache
 
 
 @dataclass

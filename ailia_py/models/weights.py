@@ -1,6 +1,7 @@
 """Turns a GGUF file's tensors into modules."""
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, get_args
 
@@ -24,7 +25,7 @@ Shape: TypeAlias = tuple[int, ...]
 def pick_device(device: str | torch.device | None) -> torch.device:
     """The device asked for; with none, CUDA where it is present."""
     if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cuda" if torch.cuda.is_available() and _suits_kernels() else "cpu")
     try:
         chosen = torch.device(device)
     except RuntimeError:
@@ -32,6 +33,14 @@ def pick_device(device: str | torch.device | None) -> torch.device:
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise UnsupportedError(f"no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs")
     return chosen
+
+
+def _suits_kernels() -> bool:
+    if torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0):
+        return True
+    problem = "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
+    warnings.warn(f"{problem}, so the CPU is used", RuntimeWarning, stacklevel=3)
+    return False
 
 
 def is_readable(type: gguf.GGMLQuantizationType) -> bool:

@@ -112,7 +112,7 @@ def test_cuda_lookahead_past_a_stop_leaves_the_prefix_usable(both_ways):
 
 
 def test_cuda_lookahead_while_the_cache_grows_and_fills(both_ways, monkeypatch):
-    monkeypatch.setattr(cache, "_FIRST_CAPACITY", 4)
+    monkeypatch.setattr(cache, "FIRST_CAPACITY", 4)
     [reply], _ = both_ways(lambda e: drain(e, submit(e, [300], max_tokens=None)), n_ctx=20)
     assert (len(reply.tokens), reply.finish) == (19, "context")
 

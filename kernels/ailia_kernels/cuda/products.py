@@ -11,7 +11,7 @@ from .launch import aligned, blocks, last_dense, launch, settings
 from .product_kernel import product_kernel
 from .rows import normalize, rms_norm
 
-FEW_TOKENS = 16  # up to here, products are exact in float32; a decode step never has more
+FEW_TOKENS = 16  # up to here, products are exact in float32
 
 _DENSE_TYPES = {dtype: type.name for type, dtype in reference.FLOAT_TYPES.items()}
 _MATRICES_A_LAUNCH = 3
