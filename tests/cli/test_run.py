@@ -167,7 +167,11 @@ def test_every_way_of_pasting_a_path_finds_it(tmp_path, name):
 def test_a_chat_in_a_real_terminal():
     pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
-    take_terminal = "import os, sys; os.login_tty(0); os.execv(sys.executable, sys.argv[1:])"
+    take_terminal = (
+        "import os, signal, sys; os.login_tty(0);"
+        "signal.signal(signal.SIGINT, signal.SIG_DFL);"  # a background job inherits it ignored
+        "os.execv(sys.executable, sys.argv[1:])"
+    )
     endless = "--frequency-penalty=-100"  # the first token repeats, and no stop token can win
     arguments = "-m", "ailia_py", "run", "-m", tiny_llama().gguf(), endless
     command = [sys.executable, "-c", take_terminal, sys.executable, *arguments]
@@ -177,7 +181,7 @@ def test_a_chat_in_a_real_terminal():
     def read_until(is_done):
         seen = b""
         while not is_done(seen):
-            assert select.select([ours], [], [], 600)[0], seen
+            assert select.select([ours], [], [], 120)[0], seen
             seen += os.read(ours, 4096)
         return seen
 
@@ -190,7 +194,7 @@ def test_a_chat_in_a_real_terminal():
         os.write(ours, b"/undo\n")
         read_until(lambda seen: b"> " in seen.partition(b"Forgot the last")[2])
         os.write(ours, b"\x04")
-        assert process.wait(600) == 0
+        assert process.wait(120) == 0
     finally:
         process.kill()
         os.close(ours)
