@@ -33,6 +33,15 @@ def test_a_step_stays_inside_the_cache(model):
         cache.step(4)
 
 
+@pytest.mark.parametrize("column", ["slots", "positions"])
+@pytest.mark.parametrize("shift", [-1, 1 << 20])
+def test_a_step_edited_to_point_outside_the_cache_is_refused(model, column, shift):
+    step = KVCache(model).step(40)
+    getattr(step.places, column).add_(shift)
+    with pytest.raises(IndexError, match=f"{column} must be from 0"):
+        model(IDS, step)
+
+
 @pytest.mark.parametrize(("ids", "cause"), [([], "empty"), ([512], "id 512"), ([5, -1], "id -1")])
 def test_a_prompt_of_no_tokens_or_unknown_ones_is_refused(model, ids, cause):
     with pytest.raises(InvalidInputError, match=cause):

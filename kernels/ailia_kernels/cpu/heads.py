@@ -12,7 +12,7 @@ from . import attention, floats
 from .graph import forbid_replay
 from .language import LANES
 from .launch import run, tasks_for
-from .rows import ELEMENTS_PER_TASK, norm_arguments, vectorizable
+from .rows import ELEMENTS_PER_TASK, check_indices, norm_arguments, vectorizable
 
 
 def _suits_kernels(heads: Sequence[Tensor], cache: LayerCache) -> bool:
@@ -30,6 +30,8 @@ def rotate_and_store(
     tokens, _, size = heads[0].shape
     if not _suits_kernels(heads, cache) or 2 * rotation.cos.shape[-1] != size:
         return reference.rotate_and_store(heads, norms, rotation, cache, places)
+    check_indices("slots", places.slots, cache.keys.shape[0])
+    check_indices("positions", places.positions, cache.keys.shape[2])
     queries = heads[0].new_empty(heads[0].shape)
     angles = rotation.cos.contiguous(), rotation.sin.contiguous()
     targets = [
@@ -62,7 +64,8 @@ def cached_attention(
         forbid_replay()
         return reference.cached_attention(queries, cache, places, scoring, observe)
     tokens, heads, size = queries.shape
-    _, key_heads, capacity, _ = cache.keys.shape
+    slots, key_heads, capacity, _ = cache.keys.shape
+    check_indices("slots", places.slots, slots)
     shape = {"group": heads // key_heads, "size": size}
     units, threads = tokens * key_heads, torch.get_num_threads()
     splits = threads // math.gcd(units, threads) if units < 4 * threads else 1

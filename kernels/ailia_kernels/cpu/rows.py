@@ -26,6 +26,14 @@ def vectorizable(*tensors: Tensor | None, multiple: int = LANES) -> bool:
     )
 
 
+def check_indices(name: str, indices: Tensor, count: int) -> None:
+    """Kernels check no address. A recorded step takes its indices from the engine, which has."""
+    if recorder.get() is None and len(indices):
+        lowest, highest = map(int, indices.aminmax())
+        if lowest < 0 or highest >= count:
+            raise IndexError(f"{name} must be from 0 to {count - 1}")
+
+
 def norm_arguments(norm: Norm | None, width: int) -> tuple[Tensor | None, float | None]:
     if norm is None:
         return None, None
@@ -59,9 +67,7 @@ def tile(weight: Packed) -> Packed:
 
 def lookup(table: Packed, ids: Tensor) -> Tensor:
     rows, columns = table.shape
-    # A recorded step takes its ids from the engine, which has checked them.
-    if recorder.get() is None and len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < rows:
-        raise IndexError(f"ids must be from 0 to {rows - 1}")
+    check_indices("ids", ids, rows)
     if table.type not in FORMATS:
         forbid_replay()
         return reference.lookup(table, ids)
