@@ -9,12 +9,11 @@ from rich.console import Console
 from rich.table import Table
 
 from ailia_py.errors import AiliaError
+from ailia_py.status import Status, status_of
 
 __all__ = ["console", "describe", "note", "print_table", "printable", "size"]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-# PyTorch raises a plain RuntimeError for the CPU's memory.
-_OUT_OF_MEMORY = re.compile(r"can't allocate memory|out of memory|bad_alloc", re.IGNORECASE)
 
 
 def console(stderr: bool = False) -> Console:
@@ -53,9 +52,7 @@ def describe(error: Exception) -> str | None:
     """The cause of an error that the user can act on; None for any other."""
     if isinstance(error, AiliaError | OSError):
         return str(error)
-    if isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
-    ):
+    if status_of(error) == Status.MEMORY_INSUFFICIENT:
         return "out of memory; try a smaller model, --weights packed, or a lower --n-ctx"
     return None
 
