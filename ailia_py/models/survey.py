@@ -14,7 +14,7 @@ _STOCK = {nn.Embedding, nn.Identity, nn.Linear, nn.ModuleList}
 class Survey(NamedTuple):
     hooked: bool  # someone watches, or edits, what passes between the modules
     fusable: bool  # no hook, no foreign module such as an adapter, and no gradient wanted
-    versions: list[int]  # of every module and weight
+    versions: list[int]  # of every module, weight and buffer
     trained: list[torch.Tensor]
 
     @property
@@ -50,9 +50,9 @@ def survey(model: nn.Module) -> Survey:
         ):
             hooked = True
         kinds[type(module)] = module
-        for weight in state["_parameters"].values():
+        for weight in (*state["_parameters"].values(), *state["_buffers"].values()):
             if weight is not None:
-                versions += weight.data_ptr(), weight._version
+                versions += weight.data_ptr(), 0 if weight.is_inference() else weight._version
                 if weight.requires_grad:
                     trained.append(weight)
         if children := state["_modules"]:

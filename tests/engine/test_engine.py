@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -119,6 +121,19 @@ def test_an_interrupted_step_leaves_the_engine_usable(tiny, model):
         reply(engine, random_ids(20, 1))
     assert not engine.running
     assert_is_transformers_reply(tiny, reply(engine, random_ids(20)))
+
+
+def test_changing_a_buffer_empties_the_cache(model):
+    engine, ids = Engine(model), random_ids(20)
+    reply(engine, ids)
+    assert reply(engine, ids).cached_tokens == 19
+    model.rotary.frequency_bits.view(torch.float32).mul_(0.5)
+    assert reply(engine, ids).cached_tokens == 0
+
+
+def test_a_model_copied_in_inference_mode_runs(tiny, model):
+    with torch.inference_mode():
+        assert_is_transformers_reply(tiny, reply(Engine(copy.deepcopy(model)), random_ids(20)))
 
 
 def test_what_a_hook_changed_is_not_reused(tiny, model):
