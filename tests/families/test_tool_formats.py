@@ -169,15 +169,15 @@ def test_a_broken_call_names_its_fault(name, text, cause):
 
 def test_llama_gets_one_call_a_turn():
     assert text_for(chat_of("llama"), ROUND, TOOLS).endswith(
-        "<assistant>(call_1 weather:now)<tool>sunnycall_1"
         "<assistant>(call_0 weather)<tool>raincall_0"
+        "<assistant>(call_1 weather:now)<tool>sunnycall_1"
     )
 
 
 def test_mistral_gets_ids_of_its_own_form_and_keeps_the_system_text():
     assert text_for(chat_of("list"), ROUND, TOOLS) == (
         "<user>Be brief.\n\nWeather?<assistant>(c00000000 weather)(c00000001 weather:now)"
-        "<tool>sunnyc00000001<tool>rainc00000000"
+        "<tool>rainc00000000<tool>sunnyc00000001"
     )
 
 

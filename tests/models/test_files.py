@@ -34,9 +34,8 @@ def test_every_type_that_gguf_can_dequantize_runs(type, tmp_path):
     stored = {name: (data, type) for name, data in blocks.items()}
     expanded = {name: gguf.dequantize(data, type) for name, data in blocks.items()}
     path = rewrite(tiny_llama().gguf(), tmp_path / "stored.gguf", tensors=stored)
-    truth = load_model(
-        rewrite(tiny_llama().gguf(), tmp_path / "floats.gguf", tensors=expanded), "cpu"
-    )(IDS)
+    floats = rewrite(tiny_llama().gguf(), tmp_path / "floats.gguf", tensors=expanded)
+    truth = load_model(floats, "cpu", "float32")(IDS)
     assert error(load_model(path, "cpu", "float32")(IDS), truth) < 1e-5
     assert error(load_model(path, "cpu")(IDS), truth) < 0.03
 
