@@ -27,6 +27,7 @@ class Ours:
         self.llm.set_num_threads(threads)
         self.llm.open(model, n_ctx)
         self.engine = self.llm.engine
+        self._history = []
         torch.set_num_threads(threads)
 
     def open_projector(self, path: str) -> None:
@@ -55,7 +56,8 @@ class Ours:
 
     def reply(self, content: str, tokens: int, media: tuple[str, str] | None = None) -> list[float]:
         """Seconds from the call to each token, with nothing cached."""
-        self._evict()
+        if self._history:
+            self._evict()
         attached = [{"media_type": media[0], "file_path": media[1]}] if media else []
         self._history = [{"role": "user", "content": content, "media_data": attached}]
         return self._timed(tokens)
@@ -112,7 +114,7 @@ class Ours:
         self._evict()
         with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as client:
             server = Server(Service(self.engine, "any"), listener)
-            logging.getLogger("uvicorn.access").disabled = True
+            logging.disable(logging.INFO)
             seconds = client.submit(stream)
             server.run()
         return library / seconds.result()
