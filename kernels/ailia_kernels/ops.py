@@ -99,4 +99,6 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
 
 def fast_bfloat16(device: torch.device) -> bool:
     """Whether PyTorch's bfloat16 products beat its float32 ones there."""
-    return device.type == "cuda" or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+    if device.type != "cpu":
+        return device.type == "cuda"
+    return _implementation("fast_bfloat16", "cpu")()

@@ -57,6 +57,29 @@ def test_unquantized_products(
         torch.testing.assert_close(ours, truth, rtol=1e-4, atol=1e-5 * max(1, truth.abs().max()))
 
 
+@pytest.mark.parametrize(("narrow", "bound"), [(False, 1e-6), (True, 2**-8)])
+def test_many_rows_times_a_16_bit_matrix(monkeypatch, narrow, bound):
+    monkeypatch.setattr(isa, "fast_bfloat16", lambda: narrow)
+    torch.manual_seed(0)
+    x, weight = torch.randn(20, 96), torch.randn(30, 96).bfloat16()
+    assert error(ops.project(x, [weight])[0], x @ weight.float().T) < bound
+
+
+@pytest.mark.parametrize(
+    ("features", "fast"),
+    [
+        ("sse4a avx512bf16", True),  # Zen 4
+        ("sse4a", False),  # Zen 3
+        ("avx512bf16 amx-bf16", True),  # Sapphire Rapids
+        ("avx512bf16", False),  # the same, where a virtual machine hides its tiles
+    ],
+)
+def test_bfloat16_is_chosen_only_where_it_is_faster(monkeypatch, features, fast):
+    host = dict.fromkeys(features.split(), True)
+    monkeypatch.setattr(isa.binding, "get_host_cpu_features", lambda: host)
+    assert isa.fast_bfloat16.__wrapped__() is fast
+
+
 def poisoned_cache(key_heads, size, dtype):
     return LayerCache(*torch.full((2, 3, key_heads, 200, size), torch.nan, dtype=dtype))
 

@@ -2,6 +2,7 @@
 
 from .graph import capture
 from .heads import cached_attention, rotate_and_store
+from .isa import fast_bfloat16
 from .products import capped_project, gate_values, gated_project, project
 from .rows import add_norm, lookup, rms_norm, tile
 
@@ -10,6 +11,7 @@ __all__ = [
     "cached_attention",
     "capped_project",
     "capture",
+    "fast_bfloat16",
     "gate_values",
     "gated_project",
     "lookup",

@@ -147,6 +147,14 @@ def runnable() -> list[str]:
     return [name for name, isa in INSTRUCTION_SETS.items() if all(map(host.get, isa.features))]
 
 
+@cache
+def fast_bfloat16() -> bool:
+    """Intel's bfloat16 vectors run at half the speed of its float32 ones; its tiles do not."""
+    host = dict(binding.get_host_cpu_features())
+    is_amd = host.get("sse4a")
+    return bool(host.get("amx-bf16") or (is_amd and host.get("avx512bf16")))
+
+
 def selected() -> InstructionSet:
     """The best instruction set, or the one that $AILIA_PY_ISA forces."""
     name = os.environ.get("AILIA_PY_ISA") or runnable()[0]

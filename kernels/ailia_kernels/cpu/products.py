@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .. import reference
 from ..operands import TILE_ROWS, Activation, Norm, Packed, Weight
-from ..ops import fast_bfloat16
 from . import floats, isa, packed
 from .language import LANES
 from .launch import Launch, run, tasks_for
@@ -50,7 +49,7 @@ def _dense_product(x: Tensor, weight: Tensor) -> Tensor:
         tasks = tasks_for(weight.nbytes, _STREAMED_BYTES, outputs // floats.DENSE_OUTPUTS)
         run(floats.multiply_dense(tasks, weight, x, out, outputs, width, rows=rows))
         return out
-    if rows > _FEW_ROWS and weight.itemsize == 2 and fast_bfloat16(x.device):
+    if rows > _FEW_ROWS and weight.itemsize == 2 and isa.fast_bfloat16():
         return F.linear(x.bfloat16(), weight.bfloat16()).float()
     return F.linear(x, weight.float())
 
