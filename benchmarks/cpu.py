@@ -191,8 +191,8 @@ def main() -> None:
     print("| | ailia-py | llama.cpp | Lead |\n|---|---|---|---|")
     rows = list(comparison.rows())
     for row in rows:
-        peer = f"{row['llama_cpp']:.3g} | {row['lead']:.2f}×" if "lead" in row else " | "
-        print(f"| {row['measure']} | {row['ours']:.3g} | {peer} |")
+        peer = f"{row['llama_cpp']:.4g} | {row['lead']:.2f}×" if "lead" in row else " | "
+        print(f"| {row['measure']} | {row['ours']:.4g} | {peer} |")
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
 

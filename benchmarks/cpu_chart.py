@@ -17,7 +17,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
     parser.add_argument("chart", type=Path)
-    parser.add_argument("--title", default="")
     options = parser.parse_args()
 
     leads = {
@@ -25,7 +24,7 @@ def main() -> None:
         for row in json.loads(options.table.read_text())
         if "lead" in row and not row["measure"].startswith(REPEATS)
     }
-    figure = Figure(figsize=(8, 1.2 + 0.32 * len(leads)), layout="constrained")
+    figure = Figure(figsize=(8, 0.8 + 0.32 * len(leads)), layout="constrained")
     panel = figure.add_subplot(xlabel="Lead over llama.cpp (above 1, ailia-py is better)")
     colours = ["tab:blue" if lead >= 1 else "tab:orange" for lead in leads.values()]
     panel.bar_label(panel.barh(list(leads), leads.values(), color=colours), fmt="%.2f×", padding=3)
@@ -33,7 +32,6 @@ def main() -> None:
     panel.invert_yaxis()
     panel.margins(x=0.1)
     panel.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(options.title)
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(options.chart)
 
