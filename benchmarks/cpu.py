@@ -2,8 +2,8 @@
 
     python benchmarks/cpu.py MODEL.gguf [--mmproj FILE] [--threads 2]
 
-Each side has a process of its own. llama.cpp runs with and without flash attention, and the
-better figure counts. Needs the `bench` extra, and Linux.
+Each side has a process of its own. llama.cpp runs with and without flash attention, and once
+with lean loading; the best figure counts. Needs the `bench` extra, and Linux.
 """
 
 import argparse
@@ -28,6 +28,7 @@ PICTURE = Path(__file__).parents[1] / "examples" / "shapes.png"
 REQUEST = "Now write a very long story about a lighthouse keeper."
 WORDS = ["the", "sea", "light", "stone", "wind", "night", "boat", "old", "and", "of", "rain", "day"]
 DECODED = 48
+PEERS = ((True, False), (False, False), (True, True))  # flash attention, lean loading
 
 
 @cache
@@ -58,9 +59,11 @@ class Side:
 class Comparison:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        settings = (options.model, options.threads, options.long + 2 * DECODED)
+        # No more context than is used: llama.cpp allocates all of it.
+        longest = options.long if {"long", "media"} & {*options.only} else 512
+        settings = (options.model, options.threads, longest + 2 * DECODED)
         self.ours = Side("cpu_ours.Ours", *settings)
-        peers = [Side("cpu_llama_cpp.LlamaCpp", *settings, flash) for flash in (True, False)]
+        peers = [Side("cpu_llama_cpp.LlamaCpp", *settings, *peer) for peer in PEERS]
         self.sides = [self.ours, *peers]
         self.memory = Side("cpu_ours.Memory", options.threads)
         self.samples: dict[str, dict[Side, list[float]]] = defaultdict(lambda: defaultdict(list))
@@ -146,16 +149,16 @@ class Comparison:
             self.samples["Verifying four tokens ÷ decoding one"][self.ours].append(ratio)
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """`lead` is above 1 where ailia-py is better."""
+        """`lead` is above 1 where ailia-py is better. `peers` is in the order of PEERS."""
         for label, samples in self.samples.items():
             ours, *peers = (
                 statistics.median(samples[side]) for side in self.sides if side in samples
             )
             row = {"measure": label, "ours": ours, "samples": samples[self.ours]}
             if peers and label.endswith("/s"):
-                row |= {"llama_cpp": max(peers), "lead": ours / max(peers)}
+                row |= {"peers": peers, "llama_cpp": max(peers), "lead": ours / max(peers)}
             elif peers:
-                row |= {"llama_cpp": min(peers), "lead": min(peers) / ours}
+                row |= {"peers": peers, "llama_cpp": min(peers), "lead": min(peers) / ours}
             yield row
 
 

@@ -15,12 +15,17 @@ def _quiet(level: int, text: bytes, data: object) -> None:
 
 
 class LlamaCpp:
-    def __init__(self, model: str, threads: int, n_ctx: int, flash_attention: bool) -> None:
+    def __init__(
+        self, model: str, threads: int, n_ctx: int, flash_attention: bool, lean: bool
+    ) -> None:
         self.threads, self.flash_attention = threads, int(flash_attention)
         llama.llama_log_set(_quiet, None)
         llama.llama_backend_init()
         settings = llama.llama_model_default_params()
         settings.n_gpu_layers = 0
+        if lean:  # repacked weights are held once, and Gemma's per-layer table is read by row
+            settings.load_mode = llama.LLAMA_LOAD_MODE_NONE
+            settings.lazy_mode = llama.LLAMA_LAZY_MODE_ON
         self.model = llama.llama_model_load_from_file(model.encode(), settings)
         if not self.model:
             raise RuntimeError(f"llama.cpp cannot load {model}")
