@@ -1,4 +1,4 @@
-"""What happens when weights do not fit the GPU."""
+"""What happens when a device cannot take the weights."""
 
 import gc
 import warnings
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+
+from ailia_py.errors import InvalidInputError
 
 __all__ = ["build_on"]
 
@@ -22,6 +24,7 @@ def build_on(
     cache_bytes: int = 0,
 ) -> Module:
     """Build on the device. If that is a GPU which is too small, and was not chosen, on the CPU."""
+    _check_instruction_set()
     if device.type != "cuda":
         return build(device)
     try:
@@ -37,6 +40,15 @@ def build_on(
         raise torch.OutOfMemoryError(f"out of memory: {problem}")
     warnings.warn(f"{problem}, so it runs on the CPU", RuntimeWarning, stacklevel=2)
     return build(torch.device("cpu"))
+
+
+def _check_instruction_set() -> None:
+    from ailia_kernels.cpu import isa  # loads LLVM
+
+    try:
+        isa.selected()
+    except ValueError as error:
+        raise InvalidInputError(str(error)) from None
 
 
 def _with_room(build: Callable[[torch.device], Module], device: torch.device, room: int) -> Module:

@@ -93,6 +93,13 @@ def test_bad_input_is_reported_before_the_model_loads(cli):
     assert "UTF-8" in cli("run", "-m", "absent.gguf", stdin=b"caf\xe9").complaint
 
 
+def test_a_wrong_instruction_set_lists_the_right_ones(cli, saying, monkeypatch):
+    command = saying()
+    monkeypatch.setenv("AILIA_PY_ISA", "avx3")
+    complaint = cli(*command, "Hi").complaint
+    assert "AILIA_PY_ISA is 'avx3'" in complaint and "portable" in complaint
+
+
 def test_media_without_a_projector(cli, saying):
     assert "--mmproj" in cli(*saying(), "--image", SHAPES, "Hi").complaint
 
@@ -224,4 +231,4 @@ def test_smolvlm_names_the_shapes_in_all_its_tiles(cli, smolvlm):
 @pytest.mark.parametrize("format", pictures.FORMATS)
 def test_smolvlm_names_the_shapes_in_every_format(cli, smolvlm, tmp_path, format):
     (path := tmp_path / f"picture.{format}").write_bytes(pictures.encode(format))
-    describe(cli, smolvlm, path, "--image-tokens", 64)
+    describe(cli, smolvlm, path, "--image-tokens", pictures.smolvlm_tokens(format))
