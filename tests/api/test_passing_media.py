@@ -135,7 +135,7 @@ def test_media_beyond_the_context_runs_no_encoder(llm):
 def test_smolvlm_describes_the_picture_in_every_format(smolvlm, format):
     with AiliaLLM() as llm:
         llm.open(smolvlm[0])
-        llm.open_multimodal_projector(smolvlm[1], image_tokens=pictures.smolvlm_tokens(format))
+        llm.open_multimodal_projector(smolvlm[1])
         deltas = llm.generate(struct(data=pictures.encode(format)), temp=0)
         text = "".join(islice(deltas, 200)).lower()
     assert "red circle" in text and "blue square" in text, text

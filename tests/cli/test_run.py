@@ -211,19 +211,15 @@ def test_smollm_knows_the_capital_of_france(cli, smollm):
     assert "Paris" in cli("run", "-m", smollm, "What is the capital of France?").out
 
 
-def describe(cli, smolvlm, image, *options):
+def describe(cli, smolvlm, image):
+    """In all tiles: with one, two answers are tied, and the processor's rounding picks."""
     model, projector = smolvlm
-    options += "--image", image, "--temperature", 0, "--max-tokens", 200
+    options = "--image", image, "--temperature", 0, "--max-tokens", 200
     answer = cli("run", "-m", model, "--mmproj", projector, *options, "Describe this image.").out
     assert all(word in answer.lower() for word in ("red", "circle", "blue", "square")), answer
 
 
 def test_smolvlm_names_the_shapes(cli, smolvlm):
-    describe(cli, smolvlm, SHAPES, "--image-tokens", 64)
-
-
-@pytest.mark.slow
-def test_smolvlm_names_the_shapes_in_all_its_tiles(cli, smolvlm):
     describe(cli, smolvlm, SHAPES)
 
 
@@ -231,4 +227,4 @@ def test_smolvlm_names_the_shapes_in_all_its_tiles(cli, smolvlm):
 @pytest.mark.parametrize("format", pictures.FORMATS)
 def test_smolvlm_names_the_shapes_in_every_format(cli, smolvlm, tmp_path, format):
     (path := tmp_path / f"picture.{format}").write_bytes(pictures.encode(format))
-    describe(cli, smolvlm, path, "--image-tokens", pictures.smolvlm_tokens(format))
+    describe(cli, smolvlm, path)

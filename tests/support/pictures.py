@@ -20,11 +20,6 @@ def picture():
     return image
 
 
-def smolvlm_tokens(format):
-    """One tile is quick, but for the JPG it leaves two greedy answers tied, one of them wrong."""
-    return 64 if format in LOSSLESS else 832  # all 13 tiles, as by default
-
-
 def noise(width, height, seed=0):
     values = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
     return Image.fromarray(values)
