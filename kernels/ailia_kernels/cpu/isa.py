@@ -149,7 +149,7 @@ def runnable() -> list[str]:
 
 @cache
 def fast_bfloat16() -> bool:
-    """Intel's bfloat16 vectors run at half the speed of its float32 ones; its tiles do not."""
+    """Intel needs its tiles: its bfloat16 vectors run at half the speed of its float32 ones."""
     host = dict(binding.get_host_cpu_features())
     is_amd = host.get("sse4a")
     return bool(host.get("amx-bf16") or (is_amd and host.get("avx512bf16")))
