@@ -29,6 +29,6 @@ def test_smolvlm_describes_an_image(smolvlm):
     data = base64.b64encode((EXAMPLES / "shapes.png").read_bytes()).decode()
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
     history = [user([image, {"type": "text", "text": "Describe this image."}])]
-    with serving(Engine(load_model(model), load_projector(projector, image_tokens=64))) as site:
+    with serving(Engine(load_model(model), load_projector(projector))) as site:
         text = site.chat(history, temperature=0, max_tokens=200).choices[0].message.content
     assert all(word in text.lower() for word in ("red", "blue", "circle")), text
