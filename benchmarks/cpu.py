@@ -155,10 +155,11 @@ class Comparison:
                 statistics.median(samples[side]) for side in self.sides if side in samples
             )
             row = {"measure": label, "ours": ours, "samples": samples[self.ours]}
-            if peers and label.endswith("/s"):
-                row |= {"peers": peers, "llama_cpp": max(peers), "lead": ours / max(peers)}
-            elif peers:
-                row |= {"peers": peers, "llama_cpp": min(peers), "lead": min(peers) / ours}
+            if peers:
+                is_speed = label.endswith("/s")
+                best = max(peers) if is_speed else min(peers)
+                lead = ours / best if is_speed else best / ours
+                row |= {"peers": peers, "llama_cpp": best, "lead": lead}
             yield row
 
 
