@@ -191,6 +191,8 @@ def main() -> None:
             comparison.media(Path(folder))
 
     processor = comparison.ours.call("processor")
+    for side in (*comparison.sides, comparison.memory):
+        side.process.shutdown()  # left to Python's exit, this can race and print a traceback
     print(f"{Path(options.model).name}, {options.threads} threads, {processor}\n")
     print("| | ailia-py | llama.cpp | Lead |\n|---|---|---|---|")
     rows = list(comparison.rows())
