@@ -1,6 +1,6 @@
 """Seeded Gemma 4 models on one GPU: logits, kernels, speed and memory, beside other engines.
 
-    python benchmarks/gpu.py [--shapes E2B E4B] [--device cuda:0]
+    python benchmarks/gpu.py [--shapes E2B E4B] [--parts Check Packed] [--device cuda:0]
 
 Needs no network. Prints Markdown; exits with 1 if the logits are off or a measurement failed.
 """
@@ -19,6 +19,7 @@ from pathlib import Path
 
 import gpu_baselines
 import gpu_kernels
+import gpu_serving
 import seeded_models
 import torch
 
@@ -44,6 +45,7 @@ class Job:
     depth: int
     reply: int
     repeats: int
+    streams: dict[int, int]  # at once: the requests of each
 
     def ids(self, count: int) -> list[int]:
         """New ones each time, so that no prefix is ever found in the cache."""
@@ -89,9 +91,10 @@ def ours(job: Job, weights: str) -> Rows:
     yield "decode at depth 0", f"{1 / job.median(lambda: a_token(engine, 0)):,.0f} tokens/s"
     seconds = job.median(lambda: timed(engine, Prompt(job.ids(job.prompt)), 1)[0])
     yield f"prefill of {job.prompt}", f"{job.prompt / seconds:,.0f} tokens/s"
-    if job.device.type == "cuda":
-        peak = torch.cuda.max_memory_reserved(job.device) / 1e9
-        yield f"memory with a context of {job.depth:,}", f"{peak:.2f} GB, besides CUDA's own"
+    odd = job.prompt * 5 // 8 + 1
+    seconds = job.median(lambda: timed(engine, Prompt(job.ids(odd)), 1)[0])
+    yield f"prefill of {odd}", f"{odd / seconds:,.0f} tokens/s"
+    yield from memory(job, "with a context")
 
     engine = Engine(
         model, load_projector(job.projector, job.device, weights), n_ctx=2 * job.depth + 512
@@ -111,25 +114,61 @@ def ours(job: Job, weights: str) -> Rows:
         yield f"first token after {name}", f"{1000 * seconds:,.1f} ms"
 
 
-def report(job: Job) -> bool:
+def streams(job: Job) -> Rows:
+    """Replies that only decode, through the library; then whole requests, through the server."""
+    model = load_model(job.model, job.device)
+
+    def a_step(engine: Engine) -> float:
+        prompts = [Prompt(job.ids(job.prompt // 4)) for _ in range(engine.parallel)]
+        replies = [engine.submit(prompt, stop_ids=()) for prompt in prompts]
+        while min(len(reply.tokens) for reply in replies) < 2:
+            engine.step()
+        start = time.perf_counter()
+        for _ in range(job.reply):
+            engine.step()
+        seconds = time.perf_counter() - start
+        for reply in replies:
+            engine.cancel(reply)
+        return seconds / job.reply
+
+    for count, requests in job.streams.items():
+        engine = Engine(model, n_ctx=job.depth, parallel=count)
+        if count > 1:
+            rate = count / job.median(lambda engine=engine: a_step(engine))
+            yield f"{count} replies decoding together", f"{rate:,.0f} tokens/s"
+        load = gpu_serving.Load(count, requests, job.prompt, 2 * job.reply)
+        yield from gpu_serving.served(engine, load)
+    yield from memory(job, f"with {count} contexts")
+
+
+def memory(job: Job, contexts: str) -> Rows:
+    if job.device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved(job.device) / 1e9
+        yield f"memory {contexts} of {job.depth:,}", f"{peak:.2f} GB, besides CUDA's own"
+
+
+PARTS: dict[str, Callable[[Job], Rows]] = {
+    "Check": logits,
+    "Packed": lambda job: ours(job, "packed"),
+    "Streams": streams,
+    "Kernel": lambda job: gpu_kernels.bandwidth(job.shape, job.device, job.depth),
+    "bfloat16": lambda job: ours(job, "bfloat16"),
+    "transformers": gpu_baselines.transformers_rows,
+    "llama.cpp": gpu_baselines.llama_cpp_rows,
+}
+
+
+def report(job: Job, chosen: list[str]) -> bool:
     """One part's failure is shown, and does not cost the others their turn on the GPU."""
-    parts = {
-        "Check": lambda: logits(job),
-        "Packed": lambda: ours(job, "packed"),
-        "Kernel": lambda: gpu_kernels.bandwidth(job.shape, job.device, job.depth),
-        "bfloat16": lambda: ours(job, "bfloat16"),
-        "transformers": lambda: gpu_baselines.transformers_rows(job),
-        "llama.cpp": lambda: gpu_baselines.llama_cpp_rows(job),
-    }
     print("| Part | Measure | Result |\n|---|---|---|")
     succeeded = True
-    for part, rows in parts.items():
+    for part in chosen:
         gc.collect()
         if job.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(job.device)
         try:
-            for measure, result in rows():
+            for measure, result in PARTS[part](job):
                 print(f"| {part} | {measure} | {result} |", flush=True)
         except Exception as error:
             traceback.print_exc()
@@ -142,6 +181,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", nargs="+", choices=seeded_models.SHAPES, default=["E2B", "E4B"])
     parser.add_argument("--device", type=torch.device, default="cuda:0")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args(arguments)
     device = options.device
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -154,7 +194,9 @@ def main(arguments: list[str] | None = None) -> int:
     succeeded = True
     for label in options.shapes:
         shape = seeded_models.SHAPES[label]
-        sizes = (24, 64, 2, 1) if label == "tiny" else (512, 4096, 128, 3)
+        sizes = (
+            (24, 64, 2, 1, {2: 2}) if label == "tiny" else (512, 4096, 128, 3, {1: 12, 8: 6, 32: 4})
+        )
         with tempfile.TemporaryDirectory() as folder:
             model = seeded_models.write(
                 Path(folder, "model.gguf"), seeded_models.model_layout(shape)
@@ -162,7 +204,7 @@ def main(arguments: list[str] | None = None) -> int:
             layout = seeded_models.projector_layout(shape)
             projector = seeded_models.write(Path(folder, "mmproj.gguf"), layout)
             print(f"\n## {label} with seeded weights, on {name}, torch {torch.__version__}\n")
-            succeeded &= report(Job(shape, model, projector, device, *sizes))
+            succeeded &= report(Job(shape, model, projector, device, *sizes), options.parts)
     return int(not succeeded)
 
 

@@ -56,7 +56,10 @@ def products(shape: Shape, tokens: int) -> Iterator[Case]:
 
 def attention(shape: Shape, tokens: int, depth: int) -> Iterator[Case]:
     make = Operands()
-    for size, length in ((shape.head_size, shape.window), (2 * shape.head_size, depth)):
+    for size, length in (
+        (shape.head_size, max(shape.window, tokens)),
+        (2 * shape.head_size, depth),
+    ):
         queries, cache = (
             make.floats(tokens, shape.heads, size),
             make.cache([length], shape.key_heads, size),
@@ -78,10 +81,10 @@ def timer(case: Case, device: torch.device) -> Callable[[], float]:
     first = moved(case.arguments, device)
     copies = [moved(first, device) for _ in range(count if device.type == "cuda" else 1)]
     operation = getattr(ops, case.operation)
-    return lambda: _seconds(lambda: [operation(*each) for each in copies], device) / len(copies)
+    return lambda: seconds(lambda: [operation(*each) for each in copies], device) / len(copies)
 
 
-def _seconds(function: Callable[[], Any], device: torch.device, repeats: int = 20) -> float:
+def seconds(function: Callable[[], Any], device: torch.device, repeats: int = 20) -> float:
     _, replay = ops.capture(function, device)
     wait(device)
     start = time.perf_counter()
@@ -93,12 +96,12 @@ def _seconds(function: Callable[[], Any], device: torch.device, repeats: int = 2
 
 def bandwidth(shape: Shape, device: torch.device, depth: int) -> Iterator[tuple[str, str]]:
     memory = torch.ones(1 << (28 if device.type == "cuda" else 20), device=device)
-    limit = memory.nbytes / _seconds(memory.sum, device)
+    limit = memory.nbytes / seconds(memory.sum, device)
     yield "summing a large array", f"{limit / 1e9:,.0f} GB/s"
     for case in (*products(shape, 1), *attention(shape, 1, depth)):
-        seconds = timer(case, device)()
-        rate = size_in_bytes(case) / seconds
+        taken = timer(case, device)()
+        rate = size_in_bytes(case) / taken
         yield (
             case.name,
-            f"{1e6 * seconds:.1f} µs, {rate / 1e9:,.0f} GB/s, {rate / limit:.0%} of that",
+            f"{1e6 * taken:.1f} µs, {rate / 1e9:,.0f} GB/s, {rate / limit:.0%} of that",
         )

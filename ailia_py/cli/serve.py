@@ -42,6 +42,9 @@ def command(
         raise InvalidInputError("the API key is empty; leave it out to serve without one")
     with listen(host, port) as listener:  # a taken port is reported before the model loads
         service = open_service(replace(options, seed=seed), parallel)
+        if service.engine.model.device.type == "cuda":
+            note("Preparing the GPU. The first time, its kernels are compiled.")
+        service.engine.warm_up()
         server = Server(service, listener, queue, api_key)
         server.stop_on_signals()
         note(f"Serving {service.name} at {server.url}/v1, with {'an' if api_key else 'no'} API key")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -126,7 +127,7 @@ class Engine:
             raise InvalidInputError(f"max_tokens must not be negative, but is {max_tokens}")
         if constraint is None and prompt.tools:
             constraint = self.chat.constraint(prompt)
-        with using_threads(self.threads), torch.inference_mode(False), torch.no_grad():
+        with self._computing():
             media = self._media.encode(prompt, self.projector)
         stop_ids = self.model.tokenizer.stop_ids if stop_ids is None else stop_ids
         generation = Generation(
@@ -150,13 +151,21 @@ class Engine:
     def waiting(self) -> list[Generation]:
         return [each for each in self._scheduler.waiting if each.finish is None]
 
+    def warm_up(self) -> None:
+        """On a GPU, compile and capture the steps that text replies take, so that none waits.
+
+        Call it before the first reply. On the CPU, or while a reply runs, it does nothing.
+        """
+        with self._computing():
+            self._scheduler.warm_up()
+
     def step(self) -> None:
         """One forward pass: a token for each decoding reply, and a chunk of waiting prompts.
 
         If it raises, the replies that were running are cancelled and the engine stays usable.
         """
         try:
-            with using_threads(self.threads), torch.inference_mode(False), torch.no_grad():
+            with self._computing():
                 self._scheduler.step()
         except BaseException:
             for generation in self.running:
@@ -186,3 +195,8 @@ class Engine:
         """Forget every prefix and every encoded image or sound."""
         self._scheduler.clear()
         self._media.forget()
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with using_threads(self.threads), torch.inference_mode(False), torch.no_grad():
+            yield

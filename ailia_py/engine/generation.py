@@ -103,10 +103,18 @@ class Generation:
 
     def propose(self, logits: Tensor) -> Tensor:
         """Half of `advance`, for one row: the token [1], still on the device. `settle` follows."""
-        self._proposed_from = None if self._top_logprobs is None else logits.clone()
-        with self._failing_alone():
-            return self.sampler.pick(self._distribution(logits))
-        return logits.new_zeros(1, dtype=torch.long)
+        return self.propose_together([self], logits[None])
+
+    @staticmethod
+    def propose_together(generations: Sequence["Generation"], logits: Tensor) -> Tensor:
+        """`propose` for each reply and its row of logits, in a few launches for all."""
+        masks: list[Tensor | None] = [None] * len(generations)
+        for row, each in enumerate(generations):
+            each._proposed_from = None if each._top_logprobs is None else logits[row].clone()
+            if each._constraint is not None:
+                with each._failing_alone():
+                    masks[row] = each._constraint.allowed()
+        return Sampler.pick_together([each.sampler for each in generations], logits, masks)
 
     def settle(self, token: int) -> None:
         """Commit the proposed token, now that it has been read."""

@@ -6,7 +6,6 @@ and its penalties have seen the one before, so the replies are the same as witho
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .generation import Generation
@@ -29,11 +28,11 @@ class Lookahead:
         queued, self._queued = self._queued, None
         return queued[1] if queued is not None and queued[0] == list(generations) else None
 
-    def advance(self, generations: list[Generation], slots: list[int], logits: Tensor) -> None:
-        """Give each reply a token from its row of logits, and queue the step that follows."""
-        tokens = torch.cat([each.propose(logits[row]) for row, each in enumerate(generations)])
+    def advance(self, generations: list[Generation], logits: Tensor, slots: list[int]) -> None:
+        """Give each reply a token from its row of logits. With their slots, queue the next step."""
+        tokens = Generation.propose_together(generations, logits)
         read, cache = fetch(tokens), self._runner.cache
-        has_room = all(cache.lengths[slot] < cache.capacity for slot in slots)
+        has_room = slots and all(cache.lengths[slot] < cache.capacity for slot in slots)
         if has_room and all(each.room > 1 and each.finish is None for each in generations):
             self._queued = generations, self._runner.run_ahead(slots, tokens)
         for generation, token in zip(generations, read(), strict=True):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,13 +13,11 @@ from ailia_py.models import Decoder, Step
 from .cache import KVCache
 from .transfer import send, staged
 
-__all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Runner"]
+__all__ = ["Chunk", "Runner"]
 
 Result = TypeVar("Result")
 
-MOST_REPLAYED_TOKENS = 16  # beyond this, Python's share of a step is too small to matter
-# Except on a GPU, where it is most of a prefill. These are the usual sizes of a full chunk.
-_REPLAYED_CHUNKS = (128, 256, 512, 1024)
+_PADDING = (0, -1, 0, 0)  # a row of id, slot, position and length that touches no cache
 
 
 class Chunk(NamedTuple):
@@ -40,7 +39,7 @@ class Runner:
         self._replays.clear()
 
     def replay(self, name: str, function: Callable[..., Result], *inputs: Tensor) -> Result:
-        """`function(*inputs)`, captured once for each shape. A later call overwrites the result."""
+        """`function(*inputs)`, captured once for each shape. Any later call spoils the result."""
         key = (name, self.cache.capacity, *(tensor.shape for tensor in inputs))
         if key in self._replays:
             fixed, replay = self._replays[key]
@@ -48,9 +47,18 @@ class Runner:
                 target.copy_(staged(tensor, target.device), non_blocking=target.is_cuda)
             return replay()
         fixed = [tensor.to(self.cache.device, copy=True) for tensor in inputs]
-        result, replay = ops.capture(lambda: function(*fixed), self.cache.device)
+        others = [replay for _, replay in self._replays.values()]
+        result, replay = ops.capture(lambda: function(*fixed), self.cache.device, others)
         self._replays[key] = fixed, replay
         return result
+
+    def captured_shape(self, tokens: int, wanted: int) -> tuple[int, int] | None:
+        """The tokens and rows of logits of the graph that such a step replays, if there is one."""
+        if not self.model.replayable:
+            return None
+        if 1 < wanted < tokens:  # one graph for however many replies decode beside a prompt
+            wanted = max(wanted, min(len(self.cache.lengths), tokens - 1))
+        return ops.captured_shape(tokens, wanted, self.cache.device)
 
     def run(self, chunks: Sequence[Chunk], may_replay: bool) -> tuple[Tensor, Tensor | None]:
         """The logits and last hidden states of the wanted rows, in order. Extends the cache."""
@@ -65,31 +73,51 @@ class Runner:
         if self.cache.capacity != capacity:
             self.forget_replays()
 
-        table = torch.tensor(list(zip(*rows, strict=True)))
         media = [chunk.media for chunk in chunks if chunk.media is not None]
-        may_replay, device = may_replay and self.model.replayable and not media, self.cache.device
-        kept = None if len(wanted) == len(rows) else torch.tensor(wanted, dtype=torch.long)
-        is_full_chunk = len(chunks) == 1 and len(rows) in _REPLAYED_CHUNKS
-        if may_replay and kept is None and len(rows) <= MOST_REPLAYED_TOKENS:
-            result = self.replay("decode", self._forward, table)
-        elif may_replay and kept is not None and is_full_chunk and device.type == "cuda":
-            result = self.replay("prefill", self._forward, table, kept)
+        shape = self.captured_shape(len(rows), len(wanted)) if may_replay and not media else None
+        size, outputs = shape or (len(rows), len(wanted))
+        inputs = [_table(rows, size)]
+        if len(wanted) < len(rows):
+            inputs.append(torch.tensor(wanted + wanted[-1:] * (outputs - len(wanted))).long())
+        if shape:
+            logits, hidden = self.replay("step", self._forward, *inputs)
         else:
-            kept = None if kept is None else send(kept, device)
-            result = self._forward(send(table, device), kept, torch.cat(media) if media else None)
+            table, *kept = (send(tensor, self.cache.device) for tensor in inputs)
+            embeddings = torch.cat(media) if media else None
+            logits, hidden = self._forward(table, kept[0] if kept else None, embeddings)
         for chunk in chunks:
             self.cache.lengths[chunk.slot] += len(chunk.ids)
-        return result
+        return logits[: len(wanted)], None if hidden is None else hidden[: len(wanted)]
 
     def run_ahead(self, slots: list[int], tokens: Tensor) -> Tensor:
         """The logits after one more token in each slot, for tokens that are still on the device.
 
         The cache must have room. Its lengths stay as they are, for whoever uses the result.
         """
-        lengths = [self.cache.lengths[slot] for slot in slots]
-        places = send(torch.tensor([slots, lengths, [n + 1 for n in lengths]]), tokens.device)
-        table = torch.cat([tokens[None].clamp(min=0), places])
-        return self.replay("decode", self._forward, table)[0]
+        count, lengths = len(slots), self.cache.lengths
+        size, _ = self.captured_shape(count, count) or (count, count)
+        rows = [(0, slot, lengths[slot], lengths[slot] + 1) for slot in slots]
+        table = send(_table(rows, size), tokens.device)
+        torch.clamp(tokens, min=0, out=table[0, :count])
+        return self.replay("step", self._forward, table)[0][:count]
+
+    def warm_up(self, chunk: int, drafts: int) -> None:
+        """Capture the steps of replies with so many drafts, and of prompts in such chunks.
+
+        This overwrites the first slot.
+        """
+        decoding = len(self.cache.lengths) * (1 + drafts)
+        steps = [(count, count) for count in range(1, decoding + 1)]
+        steps += [(count, wanted) for count in range(2, chunk + 1) for wanted in (1, 2)]
+        by_graph = {
+            (tokens == wanted, shape): (tokens, wanted)
+            for tokens, wanted in reversed([*steps, (chunk, 0)])
+            if tokens <= self.cache.n_ctx and (shape := self.captured_shape(tokens, wanted))
+        }
+        for tokens, wanted in by_graph.values():  # the largest first, whose memory the rest reuse
+            self.cache.lengths[0] = 0
+            self.run([Chunk(0, [0] * tokens, wanted)], may_replay=True)
+        self.cache.lengths[0] = 0
 
     def _forward(
         self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None
@@ -98,3 +126,8 @@ class Runner:
         step = Step(self.cache.layers, Places(*table[1:]), wanted, n_ctx=self.cache.n_ctx)
         embeddings = None if media is None else self.model.embed(ids, media)
         return self.model(ids, step, embeddings=embeddings)[0], step.hidden
+
+
+def _table(rows: list[tuple[int, int, int, int]], size: int) -> Tensor:
+    """Ids, slots, positions and lengths: [4, size]."""
+    return torch.from_numpy(np.array(rows + [_PADDING] * (size - len(rows)), np.int64).T.copy())

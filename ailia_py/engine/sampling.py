@@ -3,20 +3,24 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ailia_kernels import ops
+from ailia_kernels.reference import MOST_CANDIDATES
 from ailia_py.errors import BrokenFileError, InvalidInputError
 
 from .transfer import send
 
 __all__ = ["Distribution", "Sampler", "Sampling", "drawn", "largest"]
 
+_COLDEST = 1e-30  # a temperature that float32 can still divide by
 _SHELF = 64  # logits whose maximum stands for them in the first round of `largest`
 
 
@@ -83,16 +87,29 @@ class Sampler:
         self._counts[token] += 1
 
     def distribution(self, logits: Tensor, allowed: Tensor | None = None) -> Distribution:
-        sampling, logits = self.sampling, self._adjusted(logits)
-        if allowed is not None:
-            logits = torch.where(send(allowed, logits.device), logits, -torch.inf)
-        if sampling.temperature <= 0:
-            values, ids = largest(logits, 1)
-            return Distribution(ids, values.softmax(0))
-        values, ids = self._candidates(logits)
-        return Distribution(
-            ids, ((values - values.max()) / max(sampling.temperature, 1e-30)).softmax(0)
+        return self._truncated(self._adjusted([self], logits[None], [allowed])[0])
+
+    @staticmethod
+    def pick_together(
+        samplers: Sequence["Sampler"], logits: Tensor, masks: Sequence[Tensor | None]
+    ) -> Tensor:
+        """What each sampler would `pick` from its row of logits and its mask: [rows]."""
+        logits, settings, apart = Sampler._adjusted(samplers, logits, masks), [], []
+        for row, sampler in enumerate(samplers):
+            sampling = sampler.sampling
+            top_k = sampling.top_k if sampling.temperature > 0 else 1
+            if 0 < top_k <= MOST_CANDIDATES:
+                temperature = max(sampling.temperature, _COLDEST)
+                settings.append((top_k, sampling.top_p, temperature, sampler._random.random()))
+            else:
+                settings.append((1, 1, 1, 0))
+                apart.append((row, sampler))
+        tokens = ops.sample(
+            logits, send(torch.from_numpy(np.array(settings, float)), logits.device)
         )
+        for row, sampler in apart:
+            tokens[row : row + 1] = sampler.pick(sampler._truncated(logits[row]))
+        return tokens
 
     def draw(self, distribution: Distribution) -> int:
         return drawn(int(self.pick(distribution)))
@@ -112,19 +129,42 @@ class Sampler:
         excess = (target.probabilities - drafted[target.ids]).clamp(min=0)
         return self.draw(Distribution(target.ids, excess) if excess.sum() > 0 else target)
 
-    def _adjusted(self, logits: Tensor) -> Tensor:
+    @staticmethod
+    def _adjusted(
+        samplers: Sequence["Sampler"], logits: Tensor, masks: Sequence[Tensor | None]
+    ) -> Tensor:
+        """Logits [rows, vocabulary] after each row's biases, penalties and mask."""
+        device, vocabulary = logits.device, logits.shape[1]
+        changes = {
+            row * vocabulary + token: amount
+            for row, sampler in enumerate(samplers)
+            for token, amount in sampler._changes().items()
+        }
+        masked = [(row, mask) for row, mask in enumerate(masks) if mask is not None]
+        if changes or masked:
+            logits = logits.clone(memory_format=torch.contiguous_format)
+        if changes:
+            places = send(torch.tensor(list(changes)), device)
+            amounts = send(torch.tensor(list(changes.values()), dtype=logits.dtype), device)
+            logits.view(-1).index_add_(0, places, amounts)
+        for row, mask in masked:
+            logits[row].masked_fill_(~send(mask, device), -torch.inf)
+        return logits
+
+    def _changes(self) -> dict[int, float]:
         sampling, changes = self.sampling, dict(self.sampling.logit_bias)
         if sampling.presence_penalty or sampling.frequency_penalty:
             for token, count in self._counts.items():
                 penalty = sampling.presence_penalty + count * sampling.frequency_penalty
                 changes[token] = changes.get(token, 0) - penalty
-        if not changes:
-            return logits
-        ids, amounts = (
-            torch.tensor(list(changes)),
-            torch.tensor(list(changes.values()), dtype=logits.dtype),
-        )
-        return logits.index_add(0, send(ids, logits.device), send(amounts, logits.device))
+        return changes
+
+    def _truncated(self, logits: Tensor) -> Distribution:
+        if (temperature := self.sampling.temperature) <= 0:
+            values, ids = largest(logits, 1)
+            return Distribution(ids, values.softmax(0))
+        values, ids = self._candidates(logits)
+        return Distribution(ids, ((values - values.max()) / max(temperature, _COLDEST)).softmax(0))
 
     def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         top_k, top_p = self.sampling.top_k, self.sampling.top_p

@@ -8,12 +8,12 @@ from typing import TypeAlias
 from torch import Tensor
 
 from ailia_py.models import Decoder
-from ailia_py.models.survey import survey
+from ailia_py.models.survey import Watcher
 
 from .cache import KVCache
 from .generation import Draft, Generation
 from .lookahead import Lookahead
-from .runner import MOST_REPLAYED_TOKENS, Chunk, Runner
+from .runner import Chunk, Runner
 from .speculation import Drafter
 
 __all__ = ["Scheduler"]
@@ -46,6 +46,7 @@ class Scheduler:
         self.waiting: deque[Generation] = deque()
         self._slots = [_Slot(index) for index in range(slots)]
         self._clock = count(1)
+        self._watchers: list[Watcher] = []
         self._fingerprints: list[list[int]] = []
 
     @property
@@ -61,12 +62,28 @@ class Scheduler:
         for slot in self._slots:
             slot.keys = []
 
-    def step(self) -> None:
-        found = [survey(self.model), *([survey(self.drafter.assistant)] if self.drafter else [])]
+    def warm_up(self) -> None:
+        _, may_replay = self._notice_changes()
+        if may_replay and self._queues and not self.running:
+            self._slots[0].keys = []
+            self.runner.warm_up(self.chunk, self.drafter.n_draft if self.drafter else 0)
+
+    @property
+    def _queues(self) -> bool:
+        return self.runner.cache.device.type in _QUEUING_DEVICES
+
+    def _notice_changes(self) -> tuple[bool, bool]:
+        """Empty the cache if a model changed. Is the model hooked, and may steps be replayed?"""
+        models = [self.model, *([self.drafter.assistant] if self.drafter else [])]
+        self._watchers += map(Watcher, models[len(self._watchers) :])
+        found = [watcher.survey() for watcher in self._watchers]
         if (fingerprints := [each.fingerprint for each in found]) != self._fingerprints:
             self.clear()
             self._fingerprints = fingerprints
-        hooked, may_replay = found[0].hooked, all(each.fusable for each in found)
+        return found[0].hooked, all(each.fusable for each in found)
+
+    def step(self) -> None:
+        hooked, may_replay = self._notice_changes()
         self._admit(reuse=not hooked)
         if not (plan := self._plan(may_replay)):
             return
@@ -76,8 +93,8 @@ class Scheduler:
         cache = self.runner.cache
         starts = list(cache.lengths)
         queued = self._lookahead.take([generation for _, generation, _, _ in plan])
-        if may_replay and self._looks_ahead(plan):
-            self._run_looking_ahead(plan, queued)
+        if self._queues and self.drafter is None:
+            self._run_looking_ahead(plan, may_replay, queued)
         else:
             self._run(plan, may_replay)
         for slot, generation, _, _ in plan:
@@ -95,24 +112,18 @@ class Scheduler:
                     generation.hidden = hidden[row + kept].clone()
                 row += chunk.wanted
 
-    def _looks_ahead(self, plan: _Plan) -> bool:
-        """Only among replies that are all past their first token, and draft none."""
-        return (
-            self.runner.cache.device.type in _QUEUING_DEVICES
-            and self.drafter is None
-            and self.model.replayable
-            and len(plan) <= MOST_REPLAYED_TOKENS
-            and all(each.tokens and len(c.ids) == c.wanted == 1 for _, each, c, _ in plan)
-        )
-
-    def _run_looking_ahead(self, plan: _Plan, logits: Tensor | None) -> None:
-        slots = [slot.index for slot, *_ in plan]
-        if logits is None:
-            logits, _ = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay=True)
+    def _run_looking_ahead(self, plan: _Plan, may_replay: bool, logits: Tensor | None) -> None:
+        """The next step is queued only among replies that are all past their first token."""
+        decodes = all(each.tokens and len(c.ids) == c.wanted == 1 for _, each, c, _ in plan)
+        ahead = may_replay and decodes and self.runner.captured_shape(len(plan), len(plan))
+        slots = [slot.index for slot, *_ in plan] if ahead else []
+        if logits is None or not ahead:
+            logits, _ = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay)
         else:
             for slot in slots:
                 self.runner.cache.lengths[slot] += 1
-        self._lookahead.advance([generation for _, generation, _, _ in plan], slots, logits)
+        if ready := [generation for _, generation, chunk, _ in plan if chunk.wanted]:
+            self._lookahead.advance(ready, logits, slots)
 
     def _admit(self, reuse: bool) -> None:
         for slot in self._slots:

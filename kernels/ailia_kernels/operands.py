@@ -60,7 +60,7 @@ class LayerCache(NamedTuple):
 class Places(NamedTuple):
     """Where each token of a flat run stands. All are int64 [tokens]."""
 
-    slots: Tensor
+    slots: Tensor  # -1 in the padding that `ops.captured_shape` asks for, whose length is 0
     positions: Tensor
     lengths: Tensor  # the token sees its slot's positions below this: position + 1 when causal
 

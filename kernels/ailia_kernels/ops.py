@@ -3,7 +3,7 @@
 `reference.py` documents them, and runs whatever a device has no kernel for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -49,14 +49,23 @@ capped_project = _dispatch(reference.capped_project)
 add_norm = _dispatch(reference.add_norm)
 rotate_and_store = _dispatch(reference.rotate_and_store)
 cached_attention = _dispatch(reference.cached_attention)
+sample = _dispatch(reference.sample)
 
 
-def capture(function: Callable[[], R], device: torch.device) -> tuple[R, Callable[[], R]]:
+def captured_shape(tokens: int, wanted: int, device: torch.device) -> tuple[int, int] | None:
+    """What to pad a step's tokens, and its rows of logits, to. None if capturing does not pay."""
+    return _implementation("captured_shape", device.type)(tokens, wanted)
+
+
+def capture(
+    function: Callable[[], R], device: torch.device, beside: Iterable[Callable[[], object]] = ()
+) -> tuple[R, Callable[[], R]]:
     """Run a step of fixed shapes. Return its result, and a fast way to run it again.
 
-    A replay reads the tensors that the function read, and overwrites the result.
+    A replay reads the tensors that the function read, and overwrites the result. It may share
+    memory with the replays in `beside`; running one of them then spoils the others' results.
     """
-    return _implementation("capture", device.type)(function)
+    return _implementation("capture", device.type)(function, beside)
 
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:

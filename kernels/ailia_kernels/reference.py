@@ -1,6 +1,6 @@
 """Every operation in plain PyTorch: the truth for the CPU and CUDA kernels, and their fallback."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import TypeVar
 
@@ -29,6 +29,8 @@ FLOAT_TYPES = {
     gguf.GGMLQuantizationType.F16: torch.float16,
     gguf.GGMLQuantizationType.BF16: torch.bfloat16,
 }
+MOST_CANDIDATES = 64  # the largest top-k of `sample`
+_MOST_CAPTURED = 16
 _SLICE_ELEMENTS = 1 << 24  # of a packed matrix that exist as floats at one time
 _QUERY_BLOCK = 128  # keeps attention's memory linear in the prompt
 
@@ -221,6 +223,9 @@ def cached_attention(
     for (slot, _), run in groupby(range(len(slots)), lambda i: (slots[i], i // block)):
         tokens = list(run)
         rows = slice(tokens[0], tokens[-1] + 1)
+        if slot < 0:
+            mixed[rows] = 0
+            continue
         start = max(0, min(positions[rows]) - scoring.window + 1) if scoring.window else 0
         seen = slice(0 if observe else start, max(lengths[rows]))
         index = torch.arange(seen.start, seen.stop, device=queries.device)
@@ -234,5 +239,29 @@ def cached_attention(
     return mixed
 
 
-def capture(function: Callable[[], Result]) -> tuple[Result, Callable[[], Result]]:
+def sample(logits: Tensor, settings: Tensor) -> Tensor:
+    """A token for each row of logits, or -1 where they are not numbers.
+
+    A row of `settings` is float64: top-k (1 to `MOST_CANDIDATES`), top-p, a positive temperature,
+    and a uniform random number below 1.
+    """
+    top_k, top_p, temperature, uniform = settings.split(1, 1)
+    values, ids = logits.float().topk(min(MOST_CANDIDATES, logits.shape[1]))
+    rank = torch.arange(values.shape[1], device=values.device)
+    values = (values - values[:, :1]).masked_fill(rank >= top_k, -torch.inf)
+    shares = values.softmax(1)
+    dropped = (shares.cumsum(1) - shares >= top_p.float()) & (top_p < 1) & (rank > 0)
+    totals = (values / temperature).exp().masked_fill(dropped, 0).cumsum(1)
+    passed = (~(totals > totals[:, -1:] * uniform)).sum(1, keepdim=True)
+    return F.pad(ids, (0, 1), value=-1).gather(1, passed)[:, 0]
+
+
+def captured_shape(tokens: int, wanted: int) -> tuple[int, int] | None:
+    """Decode steps alone, and unpadded. In larger ones, Python's share is too small to matter."""
+    return (tokens, wanted) if tokens == wanted <= _MOST_CAPTURED else None
+
+
+def capture(
+    function: Callable[[], Result], beside: Iterable[Callable[[], object]] = ()
+) -> tuple[Result, Callable[[], Result]]:
     return function(), function

@@ -20,7 +20,7 @@ EXACT = 1e-4  # float32 throughout
 HALF = 3e-3  # float16 caches
 ROUNDED = 2e-2  # activations in 8 bits (CPU) or in bfloat16 (many tokens on CUDA)
 
-_WIDTH, _MLP, _HEADS = 1536, 6144, 8
+_WIDTH, _MLP, _HEADS, _VOCABULARY = 1536, 6144, 8, 262_144
 _TOKENS = (1, 4, 70)  # one, a few, many
 
 
@@ -150,6 +150,8 @@ def _rows(make: Operands, device: torch.device) -> Cases:
         x, residual = make.floats(2, tokens, _WIDTH)
         yield "rms_norm", f"{tokens} tokens", EXACT, (x, norm)
         yield "add_norm", f"{tokens} tokens", EXACT, (residual, x, norm, scale)
+    settings = torch.tensor([[1, 1, 1, 0.5], [40, 0.9, 0.4, 0.7], [64, 1, 2, 0.99]]).double()
+    yield "sample", "3 rows", EXACT, (make.floats(3, _VOCABULARY), settings)
 
 
 def _heads(make: Operands, device: torch.device) -> Cases:

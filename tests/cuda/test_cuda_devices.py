@@ -9,6 +9,7 @@ import gpu_kernels
 import pytest
 import seeded_models
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ailia_kernels import ops, selfcheck
 from ailia_py import load_model, load_projector, models
@@ -137,25 +138,30 @@ def test_cuda_tuning_keeps_the_cheapest_settings(monkeypatch):
     from ailia_kernels import cuda
     from support.interpreter import use_backend
 
-    launched = []
+    def launch(kernel, grid, output, *arguments, num_warps, **options):
+        launched.append(num_warps)
+        output.fill_(1)
 
-    def seconds(function, device):
-        function()
-        return 1 / launched[-1]["num_warps"]
+    def seconds(step, device):
+        step()
+        return 1 / launched[-1]
 
+    def step_of(case):
+        return lambda: tree_leaves(getattr(ops, case.operation)(*case.arguments))[0]
+
+    launched, known = [], {}
     for module in (cuda.products, cuda.attention, cuda.rows):
-        monkeypatch.setattr(module, "launch", lambda *_, **options: launched.append(options))
+        monkeypatch.setattr(module, "launch", launch)
     use_backend(monkeypatch, cuda)
-    monkeypatch.setattr(gpu_kernels, "_seconds", seconds)
-    monkeypatch.setattr(gpu_tune, "compare", lambda *_: 0.0)
-    cases = [*gpu_kernels.products(TINY, 1), *gpu_kernels.products(TINY, 20)]
-    table = gpu_tune.tune([*cases, *gpu_kernels.attention(TINY, 1, 64)], torch.device("cpu"))
-    assert table["packed_few"]["512x256"]["num_warps"] == 16
-    assert (
-        table["many"]["256x256"]["num_warps"] == table["decode_attention"]["64"]["num_warps"] == 8
-    )
-    for kernel, entries in table.items():
-        assert all(entry.keys() == gpu_tune.CHOICES[kernel].keys() for entry in entries.values())
+    monkeypatch.setattr(gpu_kernels, "seconds", seconds)
+    for tokens in (1, 70):
+        cases = *gpu_kernels.products(TINY, tokens), *gpu_kernels.attention(TINY, tokens, 80)
+        for case in cases:
+            gpu_tune.tune(step_of(case), tokens, torch.device("cpu"), known)
+    assert {key[0] for key in known} == cuda.launch.table().keys()
+    assert known["packed_matvec", 1, 512, 256]["num_warps"] == 16
+    assert known["packed_matmul", 70, 256, 256]["num_warps"] == 8
+    assert known["decode_attention", 1, 64]["num_warps"] == 8
 
 
 @pytest.mark.parametrize("faulty", [False, True])

@@ -48,7 +48,7 @@ def trace_model(shape, mode):
     found = SimpleNamespace(captured=[])
     with pytest.MonkeyPatch.context() as patch, fake_gpu(patch) as trace:
 
-        def capture(function, device):
+        def capture(function, device, beside):
             graph._capturable.set(True)
             with trace() as traced:
                 result = function()
@@ -65,7 +65,7 @@ def trace_model(shape, mode):
             setattr(found, name, found.captured.pop())
         sampler, mask = Sampler(Sampling()), torch.ones(shape.vocabulary, dtype=torch.bool)
         with trace() as found.sampling:
-            token = sampler.pick(sampler.distribution(logits[0], mask))
+            token = Sampler.pick_together([sampler], logits, [mask])
             runner.run_ahead([0], token)
         assert token.is_cuda and not found.captured  # it replayed the decode step
         if shape is E2B:

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 import seeded_models
 
 from ailia_kernels import FORMATS, LayerCache, Norm, Rotation, Scoring, ops, reference
-from ailia_kernels.cuda import products
+from ailia_kernels.cuda import launch, products
 from ailia_kernels.selfcheck import EXACT, HALF, Operands, compare, last_places, moved
 from ailia_py import load_model
 from ailia_py.chat import Prompt
@@ -207,9 +207,40 @@ def test_triton_models_generate_the_reference_tokens(write, tmp_path, monkeypatc
 
     path = write(tmp_path / "model.gguf")
     if INTERPRETED:  # its time goes by the program, so these are wide
-        wide = {"ROWS": 256, "TOKENS": 32, "num_warps": 16}
-        monkeypatch.setattr(products, "settings", lambda *size: wide)
+        wide = {"ROWS": 256, "TOKENS": 32, "SPLITS": 1, "num_warps": 16}
+        monkeypatch.setattr(products, "settings", lambda *key: launch.settings(*key) | wide)
     found = greedy(DEVICE)
     use_backend(monkeypatch, reference)
     assert found == greedy("cpu")
     assert len(set(found)) > 1
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from([3, 500, 64 * 70 + 9]),
+    st.lists(
+        st.tuples(
+            st.sampled_from([1, 5, 40, 64]),
+            st.sampled_from([0.0, 0.5, 0.9, 1.0]),
+            st.sampled_from([1e-30, 0.4, 3.0]),
+            st.integers(1, 999).map(lambda n: n / 1000),
+        ),
+        min_size=1,
+        max_size=3,
+    ),
+)
+def test_triton_sampling(vocabulary, rows):
+    logits = Operands().floats(len(rows), vocabulary) - 2
+    logits[:, -20:] += 2  # several winners in one block, the ragged last
+    logits[:, 1::3] = -torch.inf
+    arguments = logits, torch.tensor(rows, dtype=torch.float64)
+    assert ops.sample(*moved(arguments, DEVICE)).tolist() == reference.sample(*arguments).tolist()
+
+
+def test_triton_sampling_of_ties_and_of_logits_that_are_not_numbers():
+    logits = torch.zeros(5, 300)
+    logits[2, 170], logits[3, 9], logits[4] = torch.nan, torch.inf, -torch.inf
+    rows = [[4, 1, 1, 0.0], [4, 1, 1, 1 - 1e-16], *[[4, 1, 1, 0.5]] * 3]
+    arguments = logits, torch.tensor(rows, dtype=torch.float64)
+    assert ops.sample(*moved(arguments, DEVICE)).tolist() == [0, 3, -1, -1, -1]
+    assert reference.sample(*arguments)[2:].tolist() == [-1] * 3

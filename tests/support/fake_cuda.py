@@ -20,6 +20,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ailia_kernels import Packed, ops
+from ailia_kernels.cuda import launch
 from ailia_loaders.gguf_file import GGUFFile, TensorInfo
 from ailia_py.models import weights
 
@@ -90,6 +91,7 @@ def fake_gpu(patch):
     patch.setattr(JITFunction, "run", run)
     patch.setattr(ops, "tile", tile)
     patch.setattr(weights, "_holds_bfloat16", lambda info: True)  # as in the published files
+    patch.setattr(launch, "overlaps", lambda device: False)  # `variants` decides
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "device_of", lambda tensor: contextlib.nullcontext())
     patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
@@ -114,6 +116,7 @@ def variants(launches, capability):
     """What Triton would compile for these launches, each once."""
     backend, binders, found = make_backend(GPUTarget("cuda", capability, 32)), {}, {}
     for kernel, arguments, options in launches:
+        options = options | dict.fromkeys(("OVERLAP", "launch_pdl"), capability >= 90)
         if kernel not in binders:
             binders[kernel] = create_function_from_signature(
                 kernel.signature, kernel.params, backend

@@ -1,6 +1,6 @@
 """Makes any model say what a test wants, while the rest of the engine runs as it is."""
 
-from ailia_py.engine import Sampler
+from ailia_py.engine import generation, sampling
 
 
 def script(monkeypatch, tokenizer, *replies):
@@ -13,9 +13,10 @@ def script(monkeypatch, tokenizer, *replies):
             steps.append(tokenizer.eos_id)
     remaining = iter(steps)
 
-    def draw(self, distribution):
+    def drawn(token):
         if isinstance(step := next(remaining), BaseException):
             raise step
         return step
 
-    monkeypatch.setattr(Sampler, "draw", draw)
+    for module in (sampling, generation):  # on a GPU, tokens are read after they are drawn
+        monkeypatch.setattr(module, "drawn", drawn)

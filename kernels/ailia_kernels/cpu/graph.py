@@ -4,7 +4,7 @@ Between the products of a decode step, Python would cost a small model as much a
 do. A replay runs each stretch of launches in one parallel region, on the same buffers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -57,7 +57,9 @@ class _Recording(TorchDispatchMode):
         return result
 
 
-def capture(function: Callable[[], Result]) -> tuple[Result, Callable[[], Result]]:
+def capture(
+    function: Callable[[], Result], beside: Iterable[Callable[[], object]] = ()
+) -> tuple[Result, Callable[[], Result]]:
     """Run the function; return its result, and a callable that computes it again in place."""
     recording = _Recording()
     token = recorder.set(recording)

@@ -11,8 +11,8 @@ from ..operands import LayerCache, Places, Scoring
 from .attention_kernels import decode_kernel, prefill_kernel
 from .graph import forbid_capture
 from .launch import aligned, blocks, launch, power_of_two, settings
-from .products import FEW_TOKENS
 
+_MOST_DECODED = 64  # tokens; beyond this, neighbours share their keys
 _LARGEST_HEAD = 512
 _LEAST_PART = 16
 _NO_WINDOW = 2**31 - 1
@@ -38,7 +38,8 @@ def cached_attention(
         return reference.cached_attention(queries, cache, places, scoring, observe)
 
     group, output = heads // key_heads, queries.new_empty(queries.shape)
-    chosen = settings("decode_attention" if tokens <= FEW_TOKENS else "prefill_attention", size)
+    kernel = "decode_attention" if tokens <= _MOST_DECODED else "prefill_attention"
+    chosen = settings(kernel, max(tokens, 1) * key_heads, size)
     part = max(_LEAST_PART, min(chosen["PART"], power_of_two(size)))
     chosen, parts = chosen | {"GROUP": group, "SIZE": size, "PART": part}, blocks(size, part)
     arguments = (
@@ -50,14 +51,14 @@ def cached_attention(
         float(scoring.scale),
         float(scoring.cap) or None,
     )
-    if tokens > FEW_TOKENS:
+    if tokens > _MOST_DECODED:
         chosen["ROWS"] = max(chosen["ROWS"], power_of_two(group))
         grid = (blocks(tokens, chosen["ROWS"] // group), key_heads, parts)
         launch(prefill_kernel, grid, output, *arguments, tokens, **chosen)
         return output
 
     if cache.keys not in _arrivals:
-        most = FEW_TOKENS * key_heads * blocks(size, _LEAST_PART)
+        most = _MOST_DECODED * key_heads * blocks(size, _LEAST_PART)
         _arrivals[cache.keys] = queries.new_zeros(most, dtype=torch.int32)
     grid = (chosen["SPLITS"], key_heads * parts, tokens)
     partial = queries.new_empty(*grid, power_of_two(group), part, dtype=torch.float32)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .functions import soft_cap
+from .overlap import await_inputs
 
 _DEPTH = tl.constexpr(128)  # elements of a head that one product of queries and keys takes
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that differences from it are never NaN
@@ -63,9 +64,10 @@ def _finish(heads, real, element, mixed, mass, SIZE: tl.constexpr):
 def prefill_kernel(
     out, queries, keys, values, slots, positions, lengths, capacity, window, scale, cap, tokens,
     GROUP: tl.constexpr, SIZE: tl.constexpr,
-    KEYS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [blocks of tokens, key heads, parts]. A block may span several slots."""
+    await_inputs(OVERLAP)
     key_head, key_heads = tl.program_id(1), tl.num_programs(1)
     element = tl.program_id(2) * PART + tl.arange(0, PART)
     row = tl.arange(0, ROWS)
@@ -99,12 +101,13 @@ def decode_kernel(
     partial, totals,  # scratch for each split: its results; its greatest scores and sums
     arrivals,  # how many splits have finished; zero before and after
     GROUP: tl.constexpr, SIZE: tl.constexpr,
-    KEYS: tl.constexpr, PART: tl.constexpr, SPLITS: tl.constexpr,
+    KEYS: tl.constexpr, PART: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [splits of the length, key heads * parts, tokens].
 
     The split that finishes last joins them all, in a fixed order, so one launch is enough.
     """
+    await_inputs(OVERLAP)
     PARTS: tl.constexpr = (SIZE + PART - 1) // PART
     HEADS: tl.constexpr = triton.next_power_of_2(GROUP)
     ROWS: tl.constexpr = max(16, HEADS)  # the least that tensor cores take

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import reference
 from ..operands import LayerCache, Norm, Places, Rotation
 from .launch import aligned, launch, power_of_two
+from .overlap import await_inputs, prefetch
 
 
 @triton.jit
@@ -43,8 +44,13 @@ def rotate_kernel(
     values, value_gain, value_eps,
     key_cache, value_cache, slots, positions, slot_count, capacity,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
-    SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    if query_gain is not None:
+        prefetch(query_gain, 0, SIZE, OVERLAP)
+    if key_gain is not None:
+        prefetch(key_gain, 0, SIZE, OVERLAP)
+    await_inputs(OVERLAP)
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     cos += token * PAIRS
     sin += token * PAIRS

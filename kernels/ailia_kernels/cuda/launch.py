@@ -33,8 +33,15 @@ def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *args: Any, **opt
     """Every kernel takes its output first."""
     if not math.prod(grid):
         return
+    overlap = overlaps(output.device)
     with torch.cuda.device_of(output):  # Triton uses the current GPU, wherever the tensors are
-        kernel[grid](output, *args, **options)
+        kernel[grid](output, *args, OVERLAP=overlap, launch_pdl=bool(overlap), **options)
+
+
+@cache
+def overlaps(device: torch.device) -> bool:
+    """Whether the device can do what `overlap.py` describes."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def blocks(count: int, size: int) -> int:

@@ -11,7 +11,7 @@ from .launch import aligned, blocks, last_dense, launch, settings
 from .product_kernel import product_kernel
 from .rows import normalize, rms_norm
 
-FEW_TOKENS = 16  # up to here, products are exact in float32
+FEW_TOKENS = 4  # up to here, products are exact in float32
 
 _DENSE_TYPES = {dtype: type.name for type, dtype in reference.FLOAT_TYPES.items()}
 _MATRICES_A_LAUNCH = 3
@@ -20,11 +20,8 @@ _MATRICES_A_LAUNCH = 3
 def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None) -> list[Tensor]:
     if _suits_torch(x, weights):
         return reference.project(rms_norm(x, norm), weights)
-    outputs = [x.new_empty(len(x), weight.shape[0]) for weight in weights]
-    for start in range(0, len(weights), _MATRICES_A_LAUNCH):
-        together = slice(start, start + _MATRICES_A_LAUNCH)
-        _multiply(outputs[together], x, weights[together], norm)
-    return outputs
+    starts = range(0, len(weights), _MATRICES_A_LAUNCH)
+    return [y for at in starts for y in _multiply(x, weights[at : at + _MATRICES_A_LAUNCH], norm)]
 
 
 def gated_project(
@@ -32,25 +29,21 @@ def gated_project(
 ) -> Tensor:
     if _suits_torch(x, [gate, up]):
         return reference.gated_project(rms_norm(x, norm), gate, up, activation)
-    output = x.new_empty(len(x), gate.shape[0])
-    _multiply([output], x, [gate, up], norm, activation=activation)
-    return output
+    if isinstance(gate, Packed) != isinstance(up, Packed):  # they cannot share one loop
+        return _multiply(x, [gate], norm, activation, factors=project(x, [up], norm)[0])[0]
+    return _multiply(x, [gate, up], norm, activation)[0]
 
 
 def gate_values(x: Tensor, gate: Weight, values: Tensor, activation: Activation) -> Tensor:
     if _suits_torch(x, [gate]):
         return reference.gate_values(x, gate, values, activation)
-    output = x.new_empty(len(x), gate.shape[0])
-    _multiply([output], x, [gate], factors=last_dense(values), activation=activation)
-    return output
+    return _multiply(x, [gate], None, activation, factors=last_dense(values))[0]
 
 
 def capped_project(x: Tensor, weight: Weight, cap: float) -> Tensor:
     if _suits_torch(x, [weight]):
         return reference.capped_project(x, weight, cap)
-    output = x.new_empty(len(x), weight.shape[0], dtype=torch.float32)
-    _multiply([output], x, [weight], cap=float(cap) or None)
-    return output
+    return _multiply(x, [weight], cap=float(cap) or None, dtype=torch.float32)[0]
 
 
 def _suits_torch(x: Tensor, weights: Sequence[Weight]) -> bool:
@@ -71,29 +64,35 @@ def _stored(weight: Weight, x: Tensor) -> tuple[Tensor, str]:
 
 
 def _multiply(
-    outputs: Sequence[Tensor],
     x: Tensor,
     weights: Sequence[Weight],
     norm: Norm | None = None,
-    *,
     activation: Activation | None = None,
+    *,
     factors: Tensor | None = None,
     cap: float | None = None,
-) -> None:
-    tokens, columns = x.shape
-    rows = [output.shape[1] for output in outputs]
+    dtype: torch.dtype | None = None,
+) -> list[Tensor]:
+    """One product for each weight; with an activation, one in all."""
+    (tokens, columns), dtype = x.shape, dtype or x.dtype
+    rows = [weight.shape[0] for weight in (weights[:1] if activation else weights)]
     data, types = zip(*(_stored(weight, x) for weight in weights), strict=True)
-    many = tokens > FEW_TOKENS
-    if many:
+    kind = "packed" if any(isinstance(weight, Packed) for weight in weights) else "dense"
+    size = max(tokens, 1), sum(weight.shape[0] for weight in weights), columns
+    if tokens > FEW_TOKENS:
         x, norm = normalize(x, norm, torch.bfloat16), None
-        chosen = settings("many", sum(rows), columns) | {"STEP": 64}
+        chosen = {"WORDS": 0} | settings(f"{kind}_matmul", *size)
     else:
-        packed = any(isinstance(weight, Packed) for weight in weights)
-        chosen = settings("packed_few" if packed else "dense_few", sum(rows), columns)
-        step = max(1, chosen["num_warps"] * 32 * 4 // chosen["ROWS"])  # four rows to a thread
-        chosen = chosen | {"TOKENS": 1 if tokens == 1 else 4, "STEP": step, "num_stages": 1}
-        # Given no limit, the assembler sometimes spills registers to fit one more program in.
-        chosen["maxnreg"] = 128 if tokens == 1 or chosen["num_warps"] > 8 else 255
+        chosen = settings(f"{kind}_matvec", *size) | {"num_stages": 1}
+        chosen["TOKENS"] = 1 if tokens == 1 else FEW_TOKENS
+    splits = chosen.pop("SPLITS", 1)
+    if activation or cap or len(rows) > 1:  # what follows a product needs its whole sum
+        splits = 1
+    chosen.setdefault("PREFETCH", 1)
+    outputs = [
+        x.new_empty(splits, tokens, count, dtype=dtype if splits == 1 else torch.float32)
+        for count in rows
+    ]
 
     def three(items: Sequence[object], missing: object = None) -> list[object]:
         return [*items, missing, missing][:_MATRICES_A_LAUNCH]
@@ -101,7 +100,7 @@ def _multiply(
     row_blocks = sum(blocks(count, chosen["ROWS"]) for count in rows)
     launch(
         product_kernel,
-        (blocks(tokens, chosen["TOKENS"]) * row_blocks,),
+        (blocks(tokens, chosen["TOKENS"]) * row_blocks, splits),
         outputs[0],
         *three(outputs)[1:],
         *three(data),
@@ -116,7 +115,8 @@ def _multiply(
         cap,
         *three(types, types[0]),
         ACTIVATION=activation,
-        MANY=many,
+        THREADS=32 * chosen["num_warps"],
         PTX=x.is_cuda,  # Triton's interpreter, on the CPU, cannot run inline PTX
         **chosen,
     )
+    return [y[0] if splits == 1 else y.sum(0).to(dtype) for y in outputs]

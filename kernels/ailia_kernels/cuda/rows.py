@@ -10,23 +10,33 @@ from ..formats import FORMATS
 from ..operands import Norm, Packed
 from .graph import forbid_capture
 from .launch import aligned, blocks, launch, power_of_two
-from .unpack import read_weights
+from .overlap import await_inputs, prefetch
+from .unpack import REST, SPAN, read_span
 
-_LOOKUP_UNITS = 16
 _NORM_ELEMENTS = 1024  # a program takes several rows where they are shorter than this
 
 
 @triton.jit(do_not_specialize=["ids", "rows"])
 def lookup_kernel(
-    out, data, ids, rows, columns, TYPE: tl.constexpr, N: tl.constexpr, UNITS: tl.constexpr
+    out,
+    data,
+    ids,
+    rows,
+    columns,
+    TYPE: tl.constexpr,
+    N: tl.constexpr,
+    PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
-    index, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * UNITS
+    """The grid is [ids, spans]."""
+    await_inputs(OVERLAP)
+    index, span = tl.program_id(0).to(tl.int64), tl.program_id(1)
     wanted = tl.load(ids + index + tl.arange(0, 1))
     row = tl.minimum(tl.maximum(wanted, 0), rows - 1)
-    weights = read_weights(data, row // N, row % N, first, columns, UNITS, TYPE, N)
+    weights = read_span(data, row // N, row % N, span, columns, TYPE, N, PTX, tl.float32) * REST
     # Raising would need the host to wait, and a stray read would end the process's use of the GPU.
-    weights = tl.where((row == wanted)[None, :], weights, float("nan"))
-    column = first * 32 + tl.arange(0, 32 * UNITS)[:, None]
+    weights = tl.where((row == wanted)[:, None], weights, float("nan"))
+    column = span * SPAN + tl.arange(0, SPAN)[None, :]
     tl.store(out + index * columns + column, weights, column < columns)
 
 
@@ -38,16 +48,29 @@ def lookup(table: Packed, ids: Tensor) -> Tensor:
         return reference.lookup(table, ids)
     rows, columns = table.shape
     output = table.data.new_empty(len(ids), columns, dtype=torch.float32)
-    grid = (len(ids), blocks(columns, 32 * _LOOKUP_UNITS))
+    grid = (len(ids), blocks(columns, SPAN.value))
     arguments = table.data, ids.to(output.device).contiguous(), rows, columns
-    launch(lookup_kernel, grid, output, *arguments, table.type.name, table.tile_rows, _LOOKUP_UNITS)
+    launch(
+        lookup_kernel,
+        grid,
+        output,
+        *arguments,
+        table.type.name,
+        table.tile_rows,
+        output.is_cuda,
+        num_warps=1,
+    )
     return output
 
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_kernel(
-    out, x, gain, eps, residual, scale, rows, width, ROWS: tl.constexpr, WIDTH: tl.constexpr
-):
+    out, x, gain, eps, residual, scale, rows, width,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    if gain is not None:
+        prefetch(gain, 0, width, OVERLAP)
+    await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     at, inside = row * width + column, (row < rows) & (column < width)

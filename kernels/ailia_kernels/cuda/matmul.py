@@ -1,0 +1,67 @@
+"""Products of many tokens, on the tensor cores in bfloat16.
+
+The weights are the left operand, which can stay in the registers where it was unpacked, and the
+tokens are the side that may be as short as eight.
+"""
+
+import triton
+import triton.language as tl
+
+from .unpack import REST, SPAN, elements, is_packed, read_span
+
+
+@triton.jit
+def _weights(data, row, rows, span, columns, TYPE: tl.constexpr, PTX: tl.constexpr):
+    """Bfloat16 [rows, SPAN]. Packed ones are divided by REST."""
+    if is_packed(TYPE):
+        tile = tl.minimum(row // 16, (rows - 1) // 16)
+        weights = read_span(data, tile, row % 16, span, columns, TYPE, 16, PTX, tl.bfloat16)
+    else:
+        column = span * SPAN + tl.arange(0, SPAN)[None, :]
+        starts = elements(data, TYPE) + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * columns
+        weights = tl.load(starts + column, column < columns, 0)
+        if TYPE == "F16":
+            weights = weights.to(tl.float32)
+    return weights.to(tl.bfloat16)
+
+
+@triton.jit
+def matmul(
+    x,
+    data,
+    up,
+    row,
+    rows,
+    columns,
+    TYPE: tl.constexpr,
+    UP: tl.constexpr,
+    PTX: tl.constexpr,
+    LEFT: tl.constexpr,
+):
+    """Float32 [tokens, rows] with `data` and with `up`, over this program's share of columns."""
+    spans = tl.cdiv(columns, SPAN)
+    share = tl.cdiv(spans, tl.num_programs(1))
+    first = tl.program_id(1) * share
+    total = tl.zeros((x.shape[0], row.shape[0]), tl.float32)
+    if LEFT:
+        total = total.T
+    up_total = total
+    for span in range(first, tl.minimum(first + share, spans)):
+        column = span * SPAN + tl.arange(0, SPAN)[None, :]
+        inputs = tl.load(x[:, None] + column, column < columns, 0)
+        if LEFT:
+            total = tl.dot(_weights(data, row, rows, span, columns, TYPE, PTX), inputs.T, total)
+            if up is not None:
+                up_total = tl.dot(
+                    _weights(up, row, rows, span, columns, UP, PTX), inputs.T, up_total
+                )
+        else:
+            total = tl.dot(inputs, _weights(data, row, rows, span, columns, TYPE, PTX).T, total)
+            if up is not None:
+                up_total = tl.dot(
+                    inputs, _weights(up, row, rows, span, columns, UP, PTX).T, up_total
+                )
+    if LEFT:
+        total, up_total = total.T, up_total.T
+    rest = REST if is_packed(TYPE) else 1.0
+    return total * rest, up_total * rest
