@@ -6,18 +6,21 @@ Each name is imported when it is first used, so that `ailia-py --help` does not 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import status as _status
+from ailia_loaders.moved import keep_old_paths
+
+from .compat import status
 
 if TYPE_CHECKING:
-    from .capi.structs import AILIALLMChatMessage as AILIALLMChatMessage
-    from .capi.structs import AILIALLMMediaData as AILIALLMMediaData
-    from .capi.structs import AILIALLMMultimodalChatMessage as AILIALLMMultimodalChatMessage
-    from .drop_in import install_drop_in as install_drop_in
+    from .compat.capi.structs import AILIALLMChatMessage as AILIALLMChatMessage
+    from .compat.capi.structs import AILIALLMMediaData as AILIALLMMediaData
+    from .compat.capi.structs import AILIALLMMultimodalChatMessage as AILIALLMMultimodalChatMessage
+    from .compat.drop_in import install_drop_in as install_drop_in
+    from .compat.llm import AiliaLLM as AiliaLLM
+    from .compat.status import AiliaLLMError as AiliaLLMError
     from .engine import Engine as Engine
     from .engine import KVCache as KVCache
     from .engine import Sampling as Sampling
     from .errors import AiliaError as AiliaError
-    from .llm import AiliaLLM as AiliaLLM
     from .models import load_model as load_model
     from .projectors import load_projector as load_projector
     from .research import attach_lora as attach_lora
@@ -30,18 +33,21 @@ if TYPE_CHECKING:
     from .research import record as record
     from .research import save_lora as save_lora
     from .research import save_model as save_model
-    from .status import AiliaLLMError as AiliaLLMError
-    from .tool_loop import CallId as CallId
-    from .tool_loop import ToolLoopError as ToolLoopError
-    from .tool_loop import ToolRequest as ToolRequest
-    from .tool_loop import run_tools as run_tools
+    from .tools.loop import CallId as CallId
+    from .tools.loop import ToolLoopError as ToolLoopError
+    from .tools.loop import ToolRequest as ToolRequest
+    from .tools.loop import run_tools as run_tools
 
 _EXPORTS = {
-    "capi.structs": ["AILIALLMChatMessage", "AILIALLMMediaData", "AILIALLMMultimodalChatMessage"],
-    "drop_in": ["install_drop_in"],
+    "compat.capi.structs": [
+        "AILIALLMChatMessage",
+        "AILIALLMMediaData",
+        "AILIALLMMultimodalChatMessage",
+    ],
+    "compat.drop_in": ["install_drop_in"],
     "engine": ["Engine", "KVCache", "Sampling"],
     "errors": ["AiliaError"],
-    "llm": ["AiliaLLM"],
+    "compat.llm": ["AiliaLLM"],
     "models": ["load_model"],
     "projectors": ["load_projector"],
     "research": [
@@ -56,12 +62,42 @@ _EXPORTS = {
         "save_lora",
         "save_model",
     ],
-    "tool_loop": ["CallId", "ToolLoopError", "ToolRequest", "run_tools"],
-    "status": ["AiliaLLMError", *(f"AILIA_LLM_STATUS_{each.name}" for each in _status.Status)],
+    "tools.loop": ["CallId", "ToolLoopError", "ToolRequest", "run_tools"],
+    "compat.status": [
+        "AiliaLLMError",
+        *(f"AILIA_LLM_STATUS_{each.name}" for each in status.Status),
+    ],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = sorted(_MODULE_OF)
+
+keep_old_paths(
+    __name__,
+    {
+        "backends": "compat.backends",
+        "capi": "compat.capi",
+        "chat.budget": "chat.templates.budget",
+        "chat.call_reader": "chat.formats.call_reader",
+        "chat.constraint": "chat.grammar.constraint",
+        "chat.grammars": "chat.grammar.grammars",
+        "chat.lark": "chat.grammar.lark",
+        "chat.renderer": "chat.templates.renderer",
+        "chat.reply": "chat.formats.reply",
+        "chat.schema": "chat.grammar.schema",
+        "chat.schema_keywords": "chat.grammar.schema_keywords",
+        "chat.schema_view": "chat.grammar.schema_view",
+        "chat.shield": "chat.templates.shield",
+        "chat.structs": "compat.message_structs",
+        "chat.template": "chat.templates.template",
+        "drop_in": "compat.drop_in",
+        "llm": "compat.llm",
+        "session": "compat.session",
+        "status": "compat.status",
+        "tool_functions": "tools.functions",
+        "tool_loop": "tools.loop",
+    },
+)
 
 
 def __getattr__(name: str) -> Any:

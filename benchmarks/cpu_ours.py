@@ -12,7 +12,7 @@ import torch
 from llvmlite import binding
 
 from ailia_kernels.cpu import isa
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import AiliaLLM, Engine, KVCache
 from ailia_py.chat import message_from_struct
 from ailia_py.engine.runner import Chunk, Runner

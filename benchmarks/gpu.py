@@ -23,8 +23,8 @@ import gpu_serving
 import seeded_models
 import torch
 
-from ailia_loaders.images import raw_rgb
 from ailia_loaders.media import Media, open_audio
+from ailia_loaders.media.images import raw_rgb
 from ailia_py import load_model, load_projector
 from ailia_py.chat import Message, Prompt
 from ailia_py.engine import Engine, KVCache

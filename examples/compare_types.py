@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 
 import ailia_py
 from ailia_loaders.convert import requantize
-from ailia_loaders.sources import resolve_model
+from ailia_loaders.hub.sources import resolve_model
 from ailia_loaders.text_file import read_text
 from ailia_py.research.evaluation import evaluate
 

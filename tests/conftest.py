@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ailia_loaders.errors import FileAccessError
-from ailia_loaders.sources import resolve_model, resolve_projector
+from ailia_loaders.hub.sources import resolve_model, resolve_projector
 
 settings.register_profile(
     "seeded",

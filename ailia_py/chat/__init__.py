@@ -12,12 +12,12 @@ response = parser.reply().to_json()
 """
 
 from ailia_py.chat.chat_format import ChatFormat
-from ailia_py.chat.constraint import Constraint
 from ailia_py.chat.events import CallArguments, CallStart, Content, Event, Reasoning, fold
+from ailia_py.chat.formats.reply import ReplyParser
+from ailia_py.chat.grammar.constraint import Constraint
 from ailia_py.chat.history import messages_from_json
 from ailia_py.chat.messages import Message, ToolCall, message_from_struct
 from ailia_py.chat.prompt import MEDIA_ID, Layout, PlacedMedia, Prompt
-from ailia_py.chat.reply import ReplyParser
 from ailia_py.chat.tools import ResponseFormat, Tool, parse_response_format, parse_tools
 
 __all__ = [

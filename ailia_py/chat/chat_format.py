@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ailia_py.chat.constraint import Constraint
 from ailia_py.chat.formats import ReplyFormat, pick_format
-from ailia_py.chat.grammars import Grammars
+from ailia_py.chat.formats.reply import ReplyParser
+from ailia_py.chat.grammar.constraint import Constraint
+from ailia_py.chat.grammar.grammars import Grammars
 from ailia_py.chat.json_input import checked_text
 from ailia_py.chat.messages import Message
 from ailia_py.chat.prompt import MEDIA_ID, Layout, PlacedMedia, Prompt
-from ailia_py.chat.renderer import Renderer
-from ailia_py.chat.reply import ReplyParser
+from ailia_py.chat.templates.renderer import Renderer
 from ailia_py.chat.tools import ResponseFormat, Tool
 from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 

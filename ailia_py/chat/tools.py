@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ailia_py.chat.grammar.lark import check_grammar, json_rule
+from ailia_py.chat.grammar.schema import Schema, enforceable
 from ailia_py.chat.json_input import field, kind_of, load_json, plain_json
-from ailia_py.chat.lark import check_grammar, json_rule
-from ailia_py.chat.schema import Schema, enforceable
 from ailia_py.errors import InvalidInputError
 
 __all__ = ["ResponseFormat", "Tool", "parse_response_format", "parse_tools"]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ailia_kernels import FORMATS
 from ailia_kernels.reference import FLOAT_TYPES
-from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import AiliaError, UnsupportedError
 from ailia_py.models import ARCHITECTURES, read_config
 from ailia_py.models.config import Hyperparameters

@@ -15,6 +15,6 @@ def command(
 
     The library runs this Python environment, so build it again if that moves.
     """
-    from ailia_py.capi.library import build_library
+    from ailia_py.compat.capi.library import build_library
 
     print(*build_library(folder), sep="\n")

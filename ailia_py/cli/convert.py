@@ -51,8 +51,8 @@ def command(
     """Convert safetensors weights to GGUF, or requantize a GGUF file."""
     from ailia_loaders.convert import check_type, convert, convert_projector, has_projector
     from ailia_loaders.convert.requantizing import KEEP
-    from ailia_loaders.model_folder import MissingFileError
-    from ailia_loaders.sources import resolve_checkpoint
+    from ailia_loaders.hub.model_folder import MissingFileError
+    from ailia_loaders.hub.sources import resolve_checkpoint
 
     # What can be refused at once is refused before gigabytes are downloaded.
     patterns = _patterns(tensor_type or [])
@@ -100,8 +100,8 @@ def _requantize(
     mmproj_type: str,
 ) -> None:
     from ailia_loaders.convert.requantizing import KEEP, requantize
-    from ailia_loaders.gguf_file import GGUFFile
-    from ailia_loaders.sources import find_projector, resolve_model
+    from ailia_loaders.gguf.file import GGUFFile
+    from ailia_loaders.hub.sources import find_projector, resolve_model
     from ailia_py.models import ARCHITECTURES
 
     file = GGUFFile(resolve_model(source))

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from ailia_py.drop_in import install_drop_in
+from ailia_py.compat.drop_in import install_drop_in
 from ailia_py.errors import FileAccessError
 
 __all__ = ["SETTINGS", "command"]

@@ -12,7 +12,7 @@ from .options import SOURCE_HELP
 from .terminal import print_table, size
 
 if TYPE_CHECKING:
-    from ailia_loaders.gguf_file import GGUFFile
+    from ailia_loaders.gguf.file import GGUFFile
 
     from .assessment import Assessment
 
@@ -29,8 +29,8 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Show a file's metadata and tensors, the memory it needs, and whether it is supported."""
-    from ailia_loaders.gguf_file import GGUFFile
-    from ailia_loaders.sources import resolve_model
+    from ailia_loaders.gguf.file import GGUFFile
+    from ailia_loaders.hub.sources import resolve_model
 
     from .assessment import assess
 

@@ -130,7 +130,7 @@ class ModelOptions:
 
     def open_projector(self, engine: "Engine") -> None:
         """Give the engine its projector, fetched or converted if need be, where there is one."""
-        from ailia_loaders.sources import find_projector
+        from ailia_loaders.hub.sources import find_projector
         from ailia_py.projectors import load_projector
 
         if engine.projector is None and (source := self.mmproj or find_projector(self.model)):

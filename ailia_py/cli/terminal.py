@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ailia_py.compat.status import Status, status_of
 from ailia_py.errors import AiliaError
-from ailia_py.status import Status, status_of
 
 __all__ = ["console", "describe", "note", "print_table", "printable", "size"]
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
-from ailia_loaders.gguf_file import GGUFFile
-from ailia_loaders.sources import resolve_model
+from ailia_loaders.gguf.file import GGUFFile
+from ailia_loaders.hub.sources import resolve_model
 from ailia_py.chat import ChatFormat, Constraint, Message, Prompt, Tool
 from ailia_py.errors import ContextFullError, InvalidInputError, StateError
 from ailia_py.models import Decoder
@@ -19,7 +19,7 @@ from .generation import Generation
 from .media import MediaEncoder
 from .sampling import Sampler, Sampling
 from .scheduler import Scheduler
-from .speculation import Drafter
+from .speculation import MtpDrafter
 from .threads import default_threads, usable_cores, using_threads
 
 __all__ = ["Engine"]
@@ -42,6 +42,7 @@ class Engine:
         threads: int = 0,
         chat_template: str | None = None,
         chunk: int = 512,
+        cache_memory: int | str | None = None,
     ) -> None:
         if threads < 0 or chunk < 1:
             raise InvalidInputError("threads must not be negative, and chunk must be positive")
@@ -49,9 +50,9 @@ class Engine:
         self.chat = ChatFormat(model.tokenizer, chat_template)
         self.threads = min(threads, usable_cores()) or default_threads()
         self.parallel = parallel
-        self._scheduler = Scheduler(model, n_ctx, parallel, chunk)
+        self._scheduler = Scheduler(model, n_ctx, parallel, chunk, cache_memory)
         self._media = MediaEncoder(prompts=parallel)
-        self.n_ctx = self._scheduler.runner.cache.n_ctx
+        self.n_ctx = self._scheduler.n_ctx
         self.projector = projector
 
     @property
@@ -71,7 +72,8 @@ class Engine:
 
     @property
     def assistant(self) -> Gemma4Assistant | None:
-        return self._scheduler.drafter.assistant if self._scheduler.drafter else None
+        drafter = self._scheduler.drafter
+        return drafter.assistant if isinstance(drafter, MtpDrafter) else None
 
     def load_assistant(self, source: str | os.PathLike[str], n_draft: int = 3) -> None:
         """Turn on speculative decoding with a `gemma4-assistant` file."""
@@ -81,7 +83,7 @@ class Engine:
             raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
         with using_threads(self.threads), torch.inference_mode(False):
             assistant = Gemma4Assistant(GGUFFile(resolve_model(source)), self.model).eval()
-        self._scheduler.drafter = Drafter(assistant, n_draft)
+        self._scheduler.drafter = MtpDrafter(assistant, n_draft)
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool = False
@@ -97,6 +99,7 @@ class Engine:
                 f"the prompt has {len(prompt.ids):,} tokens; a context of {self.n_ctx:,} "
                 "must hold it and at least one more"
             )
+        self._scheduler.check_fits(len(prompt.ids))
         if not prompt.ids:
             raise InvalidInputError("the prompt is empty")
         size, media = self.model.config.vocabulary, {i for m in prompt.media for i in m.positions}

@@ -56,19 +56,24 @@ class Generation:
         self.sampler = sampler
         self.hidden: Tensor | None = None  # at the position before the newest token
         # The whole sequence, where a negative number stands for one media item's content.
-        self.keys = list(prompt.ids)
+        self.sequence = list(prompt.ids)
         self._media = list(zip((each.positions for each in prompt.media), media, strict=True))
         for positions, encoded in self._media:
             for position in positions:
-                self.keys[position] = encoded.key
+                self.sequence[position] = encoded.key
         self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
         self._max_tokens, self._n_ctx = max_tokens, n_ctx
         self._proposed_from: Tensor | None = None  # the logits, if they are to be reported
 
     @property
+    def keys(self) -> list[int]:
+        """The released name of `sequence`."""
+        return self.sequence
+
+    @property
     def room(self) -> int:
         """How many more tokens may be generated."""
-        room = self._n_ctx - len(self.keys)
+        room = self._n_ctx - len(self.sequence)
         return room if self._max_tokens is None else min(room, self._max_tokens - len(self.tokens))
 
     def inputs(self, start: int, stop: int) -> tuple[list[int], Tensor | None]:
@@ -77,7 +82,7 @@ class Generation:
             encoded.embeddings[bisect_left(positions, start) : bisect_left(positions, stop)]
             for positions, encoded in self._media
         ]
-        ids = [max(key, -1) for key in self.keys[start:stop]]
+        ids = [max(key, -1) for key in self.sequence[start:stop]]
         return ids, torch.cat(pieces) if any(map(len, pieces)) else None
 
     def advance(self, logits: Tensor, drafts: Sequence[Draft] = ()) -> int:
@@ -146,7 +151,7 @@ class Generation:
             top = list(zip(ids.tolist(), values.tolist(), strict=True))
             self.logprobs.append(Logprobs(float(logprobs[token]), top))
         self.sampler.accept(token)
-        self.keys.append(token)
+        self.sequence.append(token)
         self.tokens.append(token)
         if self.room <= 0:
             self.finish = "length" if len(self.tokens) == self._max_tokens else "context"

@@ -38,9 +38,17 @@ _Plan: TypeAlias = list[tuple[_Slot, Generation, Chunk, list[Draft]]]
 
 
 class Scheduler:
-    def __init__(self, model: Decoder, n_ctx: int, slots: int, chunk: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        n_ctx: int,
+        slots: int,
+        chunk: int,
+        cache_memory: int | str | None = None,
+    ) -> None:
         self.model, self.chunk = model, chunk
         self.runner = Runner(model, KVCache(model, n_ctx, slots))
+        self.n_ctx = self.runner.cache.n_ctx
         self._lookahead = Lookahead(self.runner)
         self.drafter: Drafter | None = None
         self.waiting: deque[Generation] = deque()
@@ -52,6 +60,9 @@ class Scheduler:
     @property
     def running(self) -> list[Generation]:
         return [slot.owner for slot in self._slots if slot.owner and slot.busy]
+
+    def check_fits(self, tokens: int) -> None:
+        self.runner.cache.reserve(0)
 
     def clear(self) -> None:
         """Empty the cache. Running replies compute theirs again."""
@@ -74,7 +85,7 @@ class Scheduler:
 
     def _notice_changes(self) -> tuple[bool, bool]:
         """Empty the cache if a model changed. Is the model hooked, and may steps be replayed?"""
-        models = [self.model, *([self.drafter.assistant] if self.drafter else [])]
+        models = [self.model, *(self.drafter.modules if self.drafter else [])]
         self._watchers += map(Watcher, models[len(self._watchers) :])
         found = [watcher.survey() for watcher in self._watchers]
         if (fingerprints := [each.fingerprint for each in found]) != self._fingerprints:
@@ -99,7 +110,7 @@ class Scheduler:
             self._run(plan, may_replay)
         for slot, generation, _, _ in plan:
             if not hooked and len(slot.keys) == starts[slot.index]:
-                slot.keys += generation.keys[len(slot.keys) : cache.lengths[slot.index]]
+                slot.keys += generation.sequence[len(slot.keys) : cache.lengths[slot.index]]
 
     def _run(self, plan: _Plan, may_replay: bool) -> None:
         logits, hidden = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay)
@@ -133,7 +144,7 @@ class Scheduler:
         while self.waiting and (free := [slot for slot in self._slots if slot.owner is None]):
             generation = self.waiting.popleft()
             # The last token always runs, because its logits are needed.
-            prefix = generation.keys[:-1] if reuse else []
+            prefix = generation.sequence[:-1] if reuse else []
             shared = [_shared_length(slot.keys, prefix) for slot in self._slots]
             source = max(self._slots, key=lambda slot: (shared[slot.index], slot.owner is None))
             length, _ = self._around_image(generation, shared[source.index])
@@ -149,12 +160,12 @@ class Scheduler:
         lengths = self.runner.cache.lengths
         oldest_first = sorted(self._slots, key=lambda slot: slot.last_used)
         active = [(slot, slot.owner) for slot in oldest_first if slot.owner is not None]
-        decoding = [len(owner.keys) - lengths[slot.index] == 1 for slot, owner in active]
+        decoding = [len(owner.sequence) - lengths[slot.index] == 1 for slot, owner in active]
         budget = max(1, self.chunk // _CHUNK_BESIDE_DECODING) if any(decoding) else self.chunk
         plan = []
         for (slot, generation), decodes in zip(active, decoding, strict=True):
             start, drafts = lengths[slot.index], []
-            stop = start + 1 if decodes else min(len(generation.keys), start + budget)
+            stop = start + 1 if decodes else min(len(generation.sequence), start + budget)
             if not decodes:
                 _, stop = self._around_image(generation, stop)
                 budget -= stop - start
@@ -165,13 +176,13 @@ class Scheduler:
             if stop > start:
                 ids, media = generation.inputs(start, stop)
                 ids += [draft.token for draft in drafts]
-                wanted = 1 + len(drafts) if stop == len(generation.keys) else 0
+                wanted = 1 + len(drafts) if stop == len(generation.sequence) else 0
                 plan.append((slot, generation, Chunk(slot.index, ids, wanted, media), drafts))
         return plan
 
     def _around_image(self, generation: Generation, cut: int) -> tuple[int, int]:
         """The nearest cuts, back and forth, that leave a two-way image whole with its opener."""
-        keys, opener = generation.keys, self.model.config.image_opener
+        keys, opener = generation.sequence, self.model.config.image_opener
         if opener and 0 <= cut < len(keys) and keys[cut] < 0:
             before = next((i for i in range(cut, 0, -1) if keys[i] >= 0), 0)
             after = next((i for i in range(cut, len(keys)) if keys[i] >= 0), len(keys))

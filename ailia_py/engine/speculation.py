@@ -1,9 +1,10 @@
-"""Drafts tokens with an MTP assistant, for the model to verify in one step."""
+"""Speculative decoding: drafted tokens, for the model to verify in one step."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ailia_kernels import Places
 from ailia_py.models import Step
@@ -12,13 +13,36 @@ from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from .generation import Draft, Generation
 from .runner import Runner
 
-__all__ = ["Drafter"]
+__all__ = ["Drafter", "MtpDrafter"]
+
+
+class Drafter(Protocol):
+    """Guesses a reply's next tokens. Verifying them leaves the model's distribution unchanged."""
+
+    @property
+    def n_draft(self) -> int:
+        """The most tokens that one call drafts."""
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """What it computes with, so that the scheduler notices hooks and edits."""
+
+    def draft(
+        self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
+    ) -> list[Draft]:
+        """Up to `most` tokens to follow the newest one of the reply in `slot`."""
 
 
 @dataclass(frozen=True)
-class Drafter:
+class MtpDrafter:
+    """Drafts with an assistant that reads the model's own cache."""
+
     assistant: Gemma4Assistant
     n_draft: int
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [self.assistant]
 
     def draft(
         self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
@@ -30,7 +54,7 @@ class Drafter:
         if generation.hidden is None:
             return []
         # Every draft stands at the newest token's position, which is not yet in the cache.
-        token, position = generation.keys[-1], len(generation.keys) - 1
+        token, position = generation.sequence[-1], len(generation.sequence) - 1
         hidden, drafts = generation.hidden[None, None], []
         for _ in range(min(self.n_draft, most, generation.room - 1)):
             table = torch.tensor([[token], [slot], [position], [position]])

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from ailia_loaders.gguf_file import GGUFFile
-from ailia_loaders.sources import resolve_model
+from ailia_loaders.gguf.file import GGUFFile
+from ailia_loaders.hub.sources import resolve_model
 from ailia_py.errors import BrokenFileError, UnsupportedError
 
 from .config import Config, Hyperparameters

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ailia_kernels import Scoring
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import BrokenFileError
 
 __all__ = ["Config", "Hyperparameters", "LayerConfig"]

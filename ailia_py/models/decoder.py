@@ -8,6 +8,7 @@ from ailia_py.errors import BrokenFileError, InvalidInputError
 
 from . import blocks
 from .config import Config, Hyperparameters
+from .state import KeysAndValues, LayerState
 from .step import Run, Step
 from .survey import survey
 from .weights import Weights
@@ -63,6 +64,13 @@ class Decoder(nn.Module):
         """The type of activations."""
         return next(self.output_norm.parameters()).dtype
 
+    def layer_states(self) -> dict[int, LayerState]:
+        """What each block keeps for a sequence, by its index in `blk`. Some keep nothing."""
+        return {
+            index: KeysAndValues(layer.key_heads, layer.head_size, layer.scoring.window)
+            for index, layer in self.config.cached_layers.items()
+        }
+
     def embed(self, ids: Tensor, media: Tensor | None = None) -> Tensor:
         """The first block's input. The rows of `media` go, in order, where `ids` is -1."""
         x = self.token_embd(ids if media is None else ids.clamp(min=0)).to(self.dtype)
@@ -107,7 +115,7 @@ class Decoder(nn.Module):
         fused = found.fusable and not (x.requires_grad and torch.is_grad_enabled())
         if step is not None:
             self._check_step(step, x)
-            positions = step.places.positions[None]
+            positions = (step.places.positions if step.positions is None else step.positions)[None]
             return Run(fused, positions, step, wanted=step.wanted, droppable=not found.hooked)
         if attention_mask is None:
             return Run(fused, torch.arange(x.shape[1], device=x.device)[None])

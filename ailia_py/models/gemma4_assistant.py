@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import InvalidInputError, UnsupportedError
 
 from .blocks import logits, project

@@ -10,6 +10,7 @@ from ailia_kernels import LayerCache, Places, Rotation
 
 from .config import LayerConfig
 from .rotary import Rotary
+from .state import RecurrentRows
 
 __all__ = ["FIRST_CAPACITY", "Run", "Step"]
 
@@ -25,6 +26,8 @@ class Step:
     wanted: Tensor | None = None  # the rows that need logits; None for all
     hidden: Tensor | None = None  # set by the model: those rows after the last norm
     n_ctx: int = 0  # the most positions that the cache will ever hold; 0 for the model's own
+    positions: Tensor | None = None  # for the rotary, where they are not the cache's rows
+    recurrent: RecurrentRows | None = None
 
 
 @dataclass

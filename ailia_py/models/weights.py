@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ailia_kernels import FORMATS, Packed, ops
 from ailia_kernels.reference import FLOAT_TYPES
-from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 
 from .layers import NarrowLinear, PackedEmbedding, PackedLinear, RMSNorm, frozen, plain_linear

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ailia_loaders.audio import SAMPLE_RATE, AudioMedia, import_torchaudio
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
+from ailia_loaders.media.audio import SAMPLE_RATE, AudioMedia, import_torchaudio
 from ailia_py.models.layers import RMSNorm
 from ailia_py.models.weights import Weights
 

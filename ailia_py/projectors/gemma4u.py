@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ailia_loaders.audio import AudioMedia
+from ailia_loaders.media.audio import AudioMedia
 from ailia_py.models.layers import RMSNorm
 from ailia_py.models.weights import Weights
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media import ImageMedia
 from ailia_py.errors import InvalidInputError
 from ailia_py.models.layers import RMSNorm, frozen

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from PIL import Image
 from torch import Tensor, nn
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media import ImageMedia
 from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models.weights import Weights

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
+from ailia_loaders.hub.sources import resolve_projector
 from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
-from ailia_loaders.sources import resolve_projector
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models.placement import build_on
 from ailia_py.models.weights import Shape, WeightMode, Weights, pick_device

@@ -7,7 +7,7 @@ import torch
 from gguf import GGMLQuantizationType
 
 from ailia_loaders.convert import TensorSource, write_gguf
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 from ailia_py.models import Decoder
 from ailia_py.models.weights import Weights

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ailia_kernels import Packed, ops, reference
 from ailia_loaders.convert import TensorSource, check_type, choose_types, write_gguf
 from ailia_loaders.convert.requantizing import stored_tensor, typed_metadata
-from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder, load_model
 from ailia_py.models.layers import PackedEmbedding, PackedLinear

@@ -4,8 +4,8 @@ from datetime import datetime
 
 import pytest
 
-from ailia_py.chat import budget
-from ailia_py.chat.template import Template
+from ailia_py.chat.templates import budget
+from ailia_py.chat.templates.template import Template
 from ailia_py.errors import BrokenFileError, InvalidInputError
 
 

@@ -80,7 +80,7 @@ def test_options_survive_pickling_and_reach_the_engine(tmp_path):
 
 
 def test_a_sources_projector_is_converted_only_when_it_is_wanted(tmp_path, monkeypatch):
-    monkeypatch.setattr("ailia_loaders.sources.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("ailia_loaders.hub.sources.cache_folder", lambda: tmp_path)
     options = ModelOptions(f"{tiny_idefics3().folder}:F32")
     assert options.engine().projector is None
     assert not list(tmp_path.rglob("mmproj.gguf"))

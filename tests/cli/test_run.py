@@ -11,7 +11,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.cli.chat import pasted_paths
 from ailia_py.engine import Engine

@@ -74,7 +74,7 @@ def test_the_context_size_is_the_one_asked_for(llm):
 
 @choice
 def test_context_size_0_is_the_training_length(new, model):
-    from ailia_loaders.gguf_file import GGUFFile
+    from ailia_loaders.gguf.file import GGUFFile
 
     keys = GGUFFile(model).metadata
     trained = keys[f"{keys['general.architecture']}.context_length"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ailia_loaders.convert import FILE_TYPES
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
 
 llama_cpp = pytest.importorskip("llama_cpp")

@@ -11,7 +11,7 @@ from ailia_loaders.errors import (
     InvalidInputError,
     UnsupportedError,
 )
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
 
 UP = "model.layers.1.mlp.up_proj.weight"

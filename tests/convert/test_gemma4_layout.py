@@ -16,7 +16,7 @@ from ailia_loaders.convert import (
     gemma4_projector,
 )
 from ailia_loaders.convert.checkpoint import Checkpoint
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from support.tiny import tiny_gemma4
 
 

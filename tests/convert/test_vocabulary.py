@@ -14,7 +14,7 @@ from ailia_loaders.convert import convert
 from ailia_loaders.convert.checkpoint import Checkpoint
 from ailia_loaders.convert.vocabulary import read_vocabulary
 from ailia_loaders.errors import BrokenFileError, UnsupportedError
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_tokenizers import CORPUS
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_loaders.errors import FileAccessError, InvalidInputError
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from support.tiny import tiny_gemma4
 
 METADATA = {"general.architecture": "test"}

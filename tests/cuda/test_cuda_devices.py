@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from ailia_kernels import ops, selfcheck
 from ailia_py import load_model, load_projector, models
 from ailia_py.cli import execute
+from ailia_py.compat.status import Status, status_of
 from ailia_py.models.weights import Weights
-from ailia_py.status import Status, status_of
 
 TINY = seeded_models.SHAPES["tiny"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -69,7 +69,7 @@ def test_an_early_edit_past_the_window_reuses_the_prefix(tiny, model):
 
 
 def test_the_cache_grows_in_mid_reply(tiny, model, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 8)
+    monkeypatch.setattr(cache.kv_cache, "FIRST_CAPACITY", 8)
     assert_is_transformers_reply(tiny, reply(Engine(model), random_ids(5), 40))
 
 

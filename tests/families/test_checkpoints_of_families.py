@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from ailia_loaders.convert import convert, convert_projector
 from ailia_loaders.errors import UnsupportedError
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.models import load_model
 from support.rewrite import rewrite
 from support.tiny_families import tiny_decoder, tiny_gemma2, tiny_gemma3

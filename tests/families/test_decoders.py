@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.engine import Engine, Sampling
 from ailia_py.models import load_model
 from support.blocks import error

@@ -112,7 +112,7 @@ def test_wrong_width_and_unknown_type_are_refused():
 def test_k_error_is_within_two_percent_of_llama_cpp(type, tails, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
     from ailia_loaders.convert import TensorSource, check_type, write_gguf
-    from ailia_loaders.gguf_file import GGUFFile
+    from ailia_loaders.gguf.file import GGUFFile
     from support.tiny import tiny_llama
 
     values = 0.05 * noise(0, 512, 256) * (tails * noise(1, 512, 256)).exp()

@@ -16,7 +16,7 @@ from huggingface_hub import constants
 
 from ailia_loaders import convert
 from ailia_loaders.errors import AiliaError, FileAccessError, InvalidInputError
-from ailia_loaders.sources import (
+from ailia_loaders.hub.sources import (
     find_projector,
     resolve_checkpoint,
     resolve_model,

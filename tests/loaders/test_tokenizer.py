@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ailia_loaders.errors import BrokenFileError, InvalidInputError, UnsupportedError
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.tokenizer import Tokenizer, merging
 from ailia_loaders.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 

@@ -10,9 +10,8 @@ import torchaudio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ailia_loaders import audio
 from ailia_loaders.errors import InvalidInputError, MediaBufferError, UnsupportedError
-from ailia_loaders.media import open_audio
+from ailia_loaders.media import audio, open_audio
 
 
 def tone(rate, seconds=1.0):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media import open_audio, open_image
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.projectors import layers, load_projector

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ailia_py
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.cli import execute
 from ailia_py.errors import AiliaError
 from support.blocks import error

@@ -69,7 +69,7 @@ def media(kind="image", path=None, data=None, width=0, height=0):
 @functools.cache
 def built_library():
     """The path of our shared library, built once, with its header beside it."""
-    from ailia_py.capi.library import build_library
+    from ailia_py.compat.capi.library import build_library
 
     if not shutil.which("cc"):
         pytest.skip("building the C library needs a C compiler")
@@ -80,7 +80,7 @@ def built_library():
 def load_library(name):
     """ "capi", "built", or the path of a shared library."""
     if name == "capi":
-        from ailia_py import capi
+        from ailia_py.compat import capi
 
         return capi
     library = ctypes.CDLL(str(built_library() if name == "built" else name))

@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ailia_kernels import Packed, ops
 from ailia_kernels.cuda import launch
-from ailia_loaders.gguf_file import GGUFFile, TensorInfo
+from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.models import weights
 
 

@@ -12,7 +12,7 @@ import itertools
 import gguf
 import numpy as np
 
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.tokenizer import Tokenizer
 from support import tiny_tokenizers
 from support.tiny import Tiny, tiny_gemma4

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ailia_py.chat.call_reader import CallReader, Reading
-from ailia_py.chat.lark import literal
-from ailia_py.chat.shield import Shield
+from ailia_py.chat.formats.call_reader import CallReader, Reading
+from ailia_py.chat.grammar.lark import literal
+from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
 
 if TYPE_CHECKING:

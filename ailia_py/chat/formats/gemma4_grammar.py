@@ -5,8 +5,8 @@ import re
 from functools import cache
 from typing import Any
 
-from ailia_py.chat.lark import json_rule, literal, search_pattern
-from ailia_py.chat.schema import Schema
+from ailia_py.chat.grammar.lark import json_rule, literal, search_pattern
+from ailia_py.chat.grammar.schema import Schema
 
 __all__ = ["ArgumentRules"]
 

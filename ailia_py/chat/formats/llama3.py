@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ailia_py.chat.call_reader import CallReader, Reading
 from ailia_py.chat.formats.base import Turn
+from ailia_py.chat.formats.call_reader import CallReader, Reading
 from ailia_py.chat.formats.tool_call_json import ToolCallJson, named_rules, read_members
-from ailia_py.chat.shield import Shield
+from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
 
 if TYPE_CHECKING:

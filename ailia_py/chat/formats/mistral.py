@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ailia_py.chat.call_reader import CallReader, Reading
 from ailia_py.chat.formats.base import Turn
+from ailia_py.chat.formats.call_reader import CallReader, Reading
 from ailia_py.chat.formats.tool_call_json import ToolCallJson, named_rules, read_members
-from ailia_py.chat.lark import BLANKS, json_rule, literal
-from ailia_py.chat.shield import Shield
+from ailia_py.chat.grammar.lark import BLANKS, json_rule, literal
+from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
 from ailia_py.errors import ReplyParseError
 

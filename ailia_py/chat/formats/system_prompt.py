@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat.formats.base import Turn
 from ailia_py.chat.formats.tool_call_json import ToolCallJson
-from ailia_py.chat.lark import BLANKS
-from ailia_py.chat.shield import Shield
+from ailia_py.chat.grammar.lark import BLANKS
+from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
 
 if TYPE_CHECKING:

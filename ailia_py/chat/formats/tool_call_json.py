@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ailia_py.chat.call_reader import CallReader, Reading
 from ailia_py.chat.formats.base import ReplyFormat, Turn
-from ailia_py.chat.lark import BLANKS, json_rule, literal
-from ailia_py.chat.schema_view import inline_references
-from ailia_py.chat.shield import Shield
+from ailia_py.chat.formats.call_reader import CallReader, Reading
+from ailia_py.chat.grammar.lark import BLANKS, json_rule, literal
+from ailia_py.chat.grammar.schema_view import inline_references
+from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
 from ailia_py.errors import ReplyParseError
 

@@ -16,7 +16,7 @@ from ailia_kernels.formats.quantize import QUANTIZERS
 from ailia_loaders.convert.file_types import FILE_TYPES, Shapes, check_type, choose_types
 from ailia_loaders.convert.writer import TensorSource, write_gguf
 from ailia_loaders.errors import InvalidInputError, UnsupportedError
-from ailia_loaders.gguf_file import GGUFFile
+from ailia_loaders.gguf.file import GGUFFile
 
 __all__ = ["KEEP", "TensorTypes", "override_types", "requantize", "stored_tensor", "typed_metadata"]
 

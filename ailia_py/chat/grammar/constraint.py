@@ -1,0 +1,160 @@
+"""Holds one reply to its tools and its response format, a token at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ailia_py.chat.formats.reply import ReplyParser, State
+from ailia_py.chat.grammar.grammars import Grammars
+from ailia_py.chat.grammar.lark import BLANKS, json_rule
+from ailia_py.chat.prompt import Prompt
+from ailia_py.chat.tools import ResponseFormat, Tool
+from ailia_py.errors import InvalidInputError, ReplyParseError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+__all__ = ["Constraint"]
+
+_STOP = 'start: ""'
+
+
+class Constraint:
+    """Follows the reply with a parser of its own; each stretch between markers has its grammar.
+
+    Free text and thoughts have none. There, only a marker that may not come is masked out.
+    """
+
+    def __init__(
+        self,
+        grammars: Grammars,
+        prompt: Prompt,
+        tool_choice: Any,
+        parallel_calls: bool,
+        response_format: ResponseFormat | None,
+    ) -> None:
+        self._grammars, self._format, self._prompt = grammars, grammars.format, prompt
+        self._tools, self._required = _chosen(prompt.tools, tool_choice)
+        only_one = isinstance(tool_choice, Mapping) or self._format.call_is_whole_reply
+        self._several = parallel_calls and not only_one
+        self._answer = response_format
+        self._idle = not prompt.tools and response_format is None
+        self._parser = ReplyParser(grammars.tokenizer, grammars.format, prompt)
+        self._bans: dict[tuple[Any, ...], list[int]] = {}
+        self._matcher = self._start(self._parser.state)
+
+    def allowed(self) -> torch.Tensor | None:
+        """Which tokens may come next, as booleans on the CPU; None when all may."""
+        if self._idle:
+            return None
+        banned = self._banned()
+        if self._matcher is not None:
+            mask = self._grammars.mask(self._matcher)
+            if self._matcher.is_error():
+                raise ReplyParseError(f"the grammar gave up: {self._matcher.get_error():.300}")
+        elif banned:
+            mask = np.ones(len(self._grammars.tokenizer), np.bool_)
+        else:
+            return None
+        mask[banned] = False
+        return torch.from_numpy(mask)
+
+    def accept(self, token: int) -> None:
+        """Move past a token that was committed."""
+        if self._idle:
+            return
+        parser = self._parser
+        before, held, exits = parser.state, parser.held, parser.exits()
+        parser.feed(token)
+        if parser.state != before:
+            self._matcher = self._start(parser.state)
+            data = held.encode() + self._grammars.tokenizer.token_bytes(token)
+            for marker in exits.keys() - self._format.marker_ids:
+                if self._matcher is not None and (beyond := data.partition(marker.encode())[2]):
+                    self._matcher.consume_tokens(self._grammars.spell(beyond) or [])
+        elif self._matcher is not None and token not in self._grammars.tokenizer.stop_ids:
+            self._matcher.consume_token(token)
+
+    @property
+    def _may_call(self) -> bool:
+        started_answer = self._answer is not None and self._parser.has_content
+        called = self._parser.call_count and not self._several
+        return bool(self._tools) and not started_answer and not called
+
+    @cached_property
+    def _call_grammar(self) -> str:
+        return self._format.call_grammar(self._tools, self._several)
+
+    def _start(self, state: State) -> LLMatcher | None:
+        grammar = self._grammar(state)
+        return None if grammar is None else self._grammars.matcher(grammar)
+
+    def _grammar(self, state: State) -> str | None:
+        """What may follow on entering a state: up to the next marker, or to the reply's end."""
+        format, parser = self._format, self._parser
+        if state == "call":
+            return self._call_grammar if self._tools else None
+        if state == "thought":
+            return None
+        if parser.call_count and not self._several:
+            return _STOP
+        if not self._required and self._answer is None:
+            return None
+        options = [format.symbol(format.call[0])] if self._tools else []
+        if parser.call_count:
+            return f"start: ({BLANKS} {options[0]})?" if options else _STOP
+        if format.thought and self._prompt.thinking and not parser.has_thought:
+            options.append(format.symbol(format.thought[0]))
+        if self._required or self._answer is None:
+            return f"start: {BLANKS} ({' | '.join(options)})"
+        choices = " | ".join([*options, "answer"])
+        # Where a key opens a call, a blank before the colon lets an answer begin with that key.
+        ambiguous = format.call_is_whole_reply and self._prompt.tools
+        answer = json_rule(self._answer.enforced, **{"key_separator": " ?: ?"} if ambiguous else {})
+        return f"start: {BLANKS} ({choices})\nanswer: {answer}"
+
+    def _banned(self) -> list[int]:
+        parser = self._parser
+        if parser.state == "call":
+            return []
+        exits = parser.exits()
+        key = (parser.state, parser.held, self._may_call, parser.call_count > 0, *exits)
+        if key not in self._bans:
+            self._bans[key] = banned = []
+            for marker, state in exits.items():
+                completions = self._grammars.completions(marker, parser.held)
+                if state == "call" and not self._may_call:
+                    banned += [token for token, _ in completions]
+                elif beyond := [(token, data) for token, data in completions if data]:
+                    banned += self._misfits(beyond, state)
+            if parser.state == "thought" and (self._required or self._answer is not None):
+                banned += self._grammars.tokenizer.stop_ids
+        return self._bans[key]
+
+    def _misfits(self, completions: list[tuple[int, bytes]], state: State) -> list[int]:
+        """A token can end a text marker and run on; what it adds must fit the next grammar."""
+        if (matcher := self._start(state)) is None:
+            return []
+        spelled = ((token, self._grammars.spell(data)) for token, data in completions)
+        return [t for t, ids in spelled if not ids or matcher.validate_tokens(ids) < len(ids)]
+
+
+def _chosen(tools: tuple[Tool, ...], choice: Any) -> tuple[tuple[Tool, ...], bool]:
+    """The tools that may be called, and whether one must be."""
+    if choice in (None, "auto", "none"):
+        return () if choice == "none" else tools, False
+    if choice == "required":
+        if not tools:
+            raise InvalidInputError("tool_choice is 'required', but no tools are given")
+        return tools, True
+    function = choice.get("function") if isinstance(choice, Mapping) else None
+    if not isinstance(function, Mapping) or choice.get("type") != "function":
+        raise InvalidInputError("tool_choice must be auto, none, required or a named function")
+    if not (named := tuple(tool for tool in tools if tool.name == function.get("name"))):
+        raise InvalidInputError(f"tool_choice names {function.get('name')!r}, which is not a tool")
+    return named, True

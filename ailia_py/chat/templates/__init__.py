@@ -1,0 +1,1 @@
+"""History to prompt: adapting messages, rendering, and the sandbox's limits."""

@@ -1,0 +1,1 @@
+"""All that mirrors ailia LLM: the session and its statuses, `AiliaLLM`, the C API, the drop-in."""

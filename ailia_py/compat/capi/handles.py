@@ -1,0 +1,46 @@
+"""A handle is a number that is never used again, so a destroyed one is known as such."""
+
+from ctypes import Array, addressof, c_char, create_string_buffer
+from itertools import count
+
+from ailia_py.compat.session import Session
+from ailia_py.errors import InvalidInputError
+
+__all__ = ["Handle", "destroy", "error_detail", "find_handle", "new_handle"]
+
+_UNKNOWN = "the handle is NULL, destroyed, or not from ailiaLLMCreate"
+_UNKNOWN_DETAIL = create_string_buffer(_UNKNOWN.encode())
+
+
+class Handle(Session):
+    def __init__(self) -> None:
+        super().__init__()
+        self.details: dict[str, Array[c_char]] = {}  # those that the caller may still point to
+
+
+_handles: dict[int, Handle] = {}
+_numbers = count(0x10000, 16)
+
+
+def new_handle() -> int:
+    _handles[number := next(_numbers)] = Handle()
+    return number
+
+
+def find_handle(number: int) -> Handle:
+    if (handle := _handles.get(number)) is None:
+        raise InvalidInputError(_UNKNOWN)
+    return handle
+
+
+def destroy(number: int) -> None:
+    if (handle := _handles.pop(number, None)) is not None:
+        handle.close()
+
+
+def error_detail(number: int) -> int:
+    """The address of the text."""
+    if (handle := _handles.get(number)) is None:
+        return addressof(_UNKNOWN_DETAIL)
+    text = create_string_buffer(handle.error_detail.encode(errors="backslashreplace"))
+    return addressof(handle.details.setdefault(handle.error_detail, text))

@@ -1,0 +1,1 @@
+"""The tool loop: Python functions that a model may call."""

@@ -1,0 +1,188 @@
+"""A GGUF file, or the parts of a split one, over a memory map."""
+
+import math
+import mmap
+import os
+import re
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
+
+from ailia_loaders.errors import BrokenFileError, FileAccessError, UnsupportedError
+from ailia_loaders.gguf.header import CUT_OFF, TensorEntry, read_header
+
+__all__ = ["SPLIT_SUFFIX", "GGUFFile", "TensorInfo"]
+
+SPLIT_SUFFIX = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf\Z", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorInfo:
+    """`shape` is in PyTorch's order. `data` is a flat uint8 view that keeps the map alive."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: GGMLQuantizationType
+    n_bytes: int
+    data: torch.Tensor = field(repr=False)
+
+
+class GGUFFile:
+    """Metadata and tensors. The map is copy-on-write, so the file itself never changes.
+
+    Any part of a split file may be given; `path` is then the first part.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        parts = _open_parts(Path(path))
+        self.path = parts[0].path
+        self.paths = [part.path for part in parts]
+        self.metadata, self.value_types = parts[0].metadata, parts[0].value_types
+        self.tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+        self._parts = parts
+        listed = sum(len(part.tensors) for part in parts)
+        expected = self.metadata.get("split.tensors.count", listed) if len(parts) > 1 else listed
+        if not len(self.tensors) == listed == expected:
+            raise BrokenFileError(
+                f"{self.path}: its parts hold {len(self.tensors)} distinct tensors, not "
+                f"{expected}; they may come from different models"
+            )
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """A map cannot be pickled, so the copy opens the file again."""
+        return GGUFFile, (self.path.absolute(),)
+
+    def require(self, key: str) -> Any:
+        if key not in self.metadata:
+            raise BrokenFileError(f"{self.path}: the metadata key {key!r} is missing")
+        return self.metadata[key]
+
+    def release(self, name: str) -> None:
+        """Gives back a tensor's mapped pages. Reading it again brings them back from the file."""
+        for part in self._parts:
+            if name in part.tensors:
+                part.release(part.starts[name], part.tensors[name].n_bytes)
+
+
+class _Part:
+    """One file on disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tensors: dict[str, TensorInfo] = {}
+        self.starts: dict[str, int] = {}
+        try:
+            self.map = _map_file(path)
+            header = read_header(self.map)
+            self.metadata, self.value_types = header.metadata, header.value_types
+            alignment = self.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+            if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+                raise BrokenFileError("general.alignment is not a power of two")
+            data_start = header.n_bytes + -header.n_bytes % alignment
+            for entry in header.tensors:
+                self._add_tensor(entry, data_start, alignment)
+            self._check_overlap()
+        except (BrokenFileError, UnsupportedError) as error:
+            raise type(error)(f"{path}: {error}") from None
+        self.release(0, header.n_bytes)
+
+    def _add_tensor(self, entry: TensorEntry, data_start: int, alignment: int) -> None:
+        tensor = f"tensor {entry.name[:100]!r}"
+        if entry.name in self.tensors:
+            raise BrokenFileError(f"{tensor} appears twice")
+        if entry.type_id not in GGML_QUANT_SIZES:
+            raise UnsupportedError(f"{tensor} has the unknown quantization type {entry.type_id}")
+        kind = GGMLQuantizationType(entry.type_id)
+        block_size, block_bytes = GGML_QUANT_SIZES[kind]
+        row_length = entry.shape[-1] if entry.shape else 1
+        if max(entry.shape, default=0) >= 1 << 63:
+            raise BrokenFileError(f"{tensor} has the impossible shape {entry.shape}")
+        if row_length % block_size:
+            raise BrokenFileError(
+                f"{tensor} has rows of {row_length}, but {kind.name} has blocks of {block_size}"
+            )
+        if entry.offset % alignment:
+            raise BrokenFileError(f"{tensor} does not start at a multiple of {alignment} bytes")
+        start = data_start + entry.offset
+        n_bytes = math.prod(entry.shape) // block_size * block_bytes
+        if start + n_bytes > len(self.map):
+            raise BrokenFileError(
+                f"{tensor} ends at byte {start + n_bytes:,} of only {len(self.map):,}: {CUT_OFF}"
+            )
+        if n_bytes:
+            data = torch.frombuffer(self.map, dtype=torch.uint8, count=n_bytes, offset=start)
+        else:
+            data = torch.empty(0, dtype=torch.uint8)
+        self.tensors[entry.name] = TensorInfo(entry.name, entry.shape, kind, n_bytes, data)
+        self.starts[entry.name] = start
+
+    def _check_overlap(self) -> None:
+        end = 0
+        for tensor in sorted(self.tensors.values(), key=lambda t: (self.starts[t.name], t.n_bytes)):
+            if self.starts[tensor.name] < end:
+                raise BrokenFileError(f"tensor {tensor.name[:100]!r} overlaps the one before it")
+            end = self.starts[tensor.name] + tensor.n_bytes
+
+    def release(self, start: int, n_bytes: int) -> None:
+        # Whole pages only: those at the edges also belong to the neighbours.
+        first = start + -start % mmap.PAGESIZE
+        last = (start + n_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        if first < last and hasattr(mmap, "MADV_DONTNEED"):  # Windows has none
+            self.map.madvise(mmap.MADV_DONTNEED, first, last - first)
+
+    def place_in_split(self) -> tuple[int, int]:
+        """This part's number, from 1, and the number of parts."""
+        index, count = self.metadata.get("split.no", 0), self.metadata.get("split.count", 1)
+        # llama-gguf-split leaves a count of 0 in a file that it merged.
+        if type(index) is not int or type(count) is not int or not 0 <= index < max(count, 1):
+            raise BrokenFileError(f"{self.path}: split.no and split.count do not agree")
+        return index + 1, max(count, 1)
+
+
+def _map_file(path: Path) -> mmap.mmap:
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise FileAccessError(f"{path}: this is a directory, not a GGUF file")
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+            raise FileAccessError(f"{path}: this is a pipe or a device, not a GGUF file")
+        if status.st_size == 0:
+            raise BrokenFileError(f"the file is empty: {CUT_OFF}")
+        with path.open("rb") as file:
+            if path.suffix.lower() == ".qnn" and file.read(4) != b"GGUF":
+                raise UnsupportedError("QNN models need Qualcomm's runtime; use the model's GGUF")
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except FileAccessError:
+        raise
+    except OSError as error:
+        raise FileAccessError(f"cannot open {path}: {error.strerror}") from error
+    except ValueError as error:  # a NUL or a lone surrogate in the name
+        raise FileAccessError(f"cannot open {str(path)!r}: {error}") from error
+
+
+def _open_parts(path: Path) -> list[_Part]:
+    given = _Part(path)
+    given_number, count = given.place_in_split()
+    if count == 1:
+        return [given]
+    suffix = SPLIT_SUFFIX.search(path.name)
+    if suffix is None or (int(suffix[1]), int(suffix[2])) != (given_number, count):
+        raise BrokenFileError(
+            f"{path}: this is part {given_number} of {count} of a split model, so its name must "
+            f"end in -{given_number:05}-of-{count:05}.gguf for the other parts to be found"
+        )
+    parts = []
+    for number in range(1, count + 1):
+        name = f"{path.name[: suffix.start(1)]}{number:05}{path.name[suffix.end(1) :]}"
+        part_path = path.with_name(name)
+        if not part_path.exists():
+            raise FileAccessError(f"{part_path}: part {number} of {count} of the model is missing")
+        part = given if number == given_number else _Part(part_path)
+        if part.place_in_split() != (number, count):
+            raise BrokenFileError(f"{part_path}: this is not part {number} of {count}")
+        parts.append(part)
+    return parts

@@ -1,0 +1,202 @@
+"""Images from files, buffers and Pillow, as upright 8-bit RGB on white."""
+
+import importlib
+import io
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar, Literal
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from ailia_loaders.errors import AiliaError, InvalidInputError, MediaBufferError
+from ailia_loaders.media import radiance, softimage
+from ailia_loaders.media.content import Content, Encoded, digest_of, read_content
+
+__all__ = [
+    "MAX_BYTES",
+    "MAX_PIXELS",
+    "MAX_SIDE",
+    "ImageMedia",
+    "ImageSource",
+    "open_image",
+    "raw_rgb",
+]
+
+MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
+MAX_SIDE = 250_000  # resampling needs memory for each row and column, however thin the image
+MAX_BYTES = 1 << 30
+
+_FORMAT_NAMES = "JPG, PNG, TGA, BMP, PSD, GIF, HDR, PIC, WebP or TIFF"
+# Pillow knows many more, some of which start other programs. TGA has no signature, so it is last.
+_PILLOW_PLUGINS = ("Jpeg", "Png", "WebP", "Gif", "Bmp", "Tiff", "Psd", "Tga")
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class ImageMedia:
+    """An image that is not yet decoded. Its size is the upright one."""
+
+    kind: ClassVar[Literal["image"]] = "image"
+    digest: str
+    width: int
+    height: int
+    _decode: Callable[[], Image.Image] = field(repr=False, compare=False)
+
+    def decode(self) -> Image.Image:
+        """A new Pillow image in RGB mode."""
+        return self._decode()
+
+
+ImageSource = Encoded | Image.Image | ImageMedia
+
+
+def open_image(source: ImageSource) -> ImageMedia:
+    """Open a path, a file's bytes or a Pillow image. The bytes decide the format."""
+    if isinstance(source, ImageMedia):
+        return source
+    if isinstance(source, Image.Image):
+        return _from_pillow(source)
+    content = read_content("image", source, MAX_BYTES)
+    with _blaming(content):
+        width, height, orientation = _read_header(content.data)
+        _check_size(content.name, width, height)
+    if orientation >= 5:
+        width, height = height, width
+    decode = partial(_decode, content, orientation)
+    return ImageMedia(digest_of("image", content.data), width, height, decode)
+
+
+def raw_rgb(data: bytes | bytearray | memoryview, width: int, height: int) -> ImageMedia:
+    """Rows from the top, three bytes a pixel, with no padding."""
+    if width <= 0 or height <= 0:
+        raise MediaBufferError(f"raw RGB needs a positive width and height, not {width}x{height}")
+    size = memoryview(data).nbytes
+    if size != width * height * 3:
+        raise MediaBufferError(
+            f"raw RGB of {width}x{height} takes {width * height * 3:,} bytes, not {size:,}"
+        )
+    _check_size("the raw image", width, height)
+    data = bytes(data)
+    decode = partial(Image.frombytes, "RGB", (width, height), data)
+    return ImageMedia(digest_of(f"rgb {width}x{height}", data), width, height, decode)
+
+
+def _from_pillow(image: Image.Image) -> ImageMedia:
+    """Copies the pixels at once, since the caller may go on to draw on them."""
+    with _blaming(Content("image", b"")):
+        _check_size("the image", *image.size)
+        image.load()
+        image = _to_upright_rgb(image, _orientation(image))
+        return raw_rgb(image.tobytes(), *image.size)
+
+
+@contextmanager
+def _blaming(content: Content) -> Iterator[None]:
+    try:
+        yield
+    except (AiliaError, ImportError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:  # Pillow's own, lower limit for GIF and TIFF
+        raise InvalidInputError(f"{content.name} is too large: {error}") from error
+    except Exception as error:  # on damaged data Pillow raises nearly every built-in class
+        raise content.undecodable(error) from error
+
+
+def _check_size(name: str, width: int, height: int) -> None:
+    if width <= 0 or height <= 0:
+        raise ValueError("it has no pixels")
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise InvalidInputError(
+            f"{name} has {width}x{height} pixels; "
+            f"the limits are {MAX_PIXELS:,} in all and {MAX_SIDE:,} a side"
+        )
+
+
+def _read_header(data: bytes) -> tuple[int, int, int]:
+    """Width and height as stored, and the EXIF orientation."""
+    if data.startswith(softimage.MAGIC):
+        return *softimage.read_size(data), 1
+    if data.startswith(radiance.MAGIC):
+        return radiance.read_header(data)
+    image = _open_with_pillow(data)
+    # Pillow turns a TIFF upright by itself.
+    return *image.size, 1 if image.format == "TIFF" else _orientation(image)
+
+
+def _decode(content: Content, orientation: int) -> Image.Image:
+    with _blaming(content):
+        if content.data.startswith(softimage.MAGIC):
+            image = softimage.decode(content.data)
+        elif content.data.startswith(radiance.MAGIC):
+            image = radiance.decode(content.data)
+        else:
+            image = _open_with_pillow(content.data)
+            image.load()
+        return _to_upright_rgb(image, orientation)
+
+
+def _open_with_pillow(data: bytes) -> Image.Image:
+    """`Image.open` refuses 200-megapixel photos unless a setting of the whole process changes."""
+    for plugin in _PILLOW_PLUGINS:
+        importlib.import_module(f"PIL.{plugin}ImagePlugin")
+        factory, accepts = Image.OPEN[plugin.upper()]
+        if accepts is None:
+            with suppress(SyntaxError):
+                return factory(io.BytesIO(data), "")
+        elif accepts(data[:16]):
+            return factory(io.BytesIO(data), "")
+    raise ValueError(f"it is not in {_FORMAT_NAMES} format")
+
+
+def _orientation(image: Image.Image) -> int:
+    # Damaged EXIF is no reason to refuse sound pixels.
+    with suppress(SyntaxError, ValueError, OSError, struct.error):
+        # The base class reads the header alone; PNG's own method decodes the image.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        if orientation in _TO_UPRIGHT:
+            return int(orientation)
+    return 1
+
+
+def _to_upright_rgb(image: Image.Image, orientation: int) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.has_transparency_data and not _alpha_is_padding(image):
+        layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
+
+
+def _alpha_is_padding(image: Image.Image) -> bool:
+    """Many programs write 32-bit BMP and TGA with a fourth byte that is always zero."""
+    padded = image.format in ("BMP", "TGA") and image.mode == "RGBA"
+    return padded and image.getchannel("A").getbbox() is None
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey, which Pillow's `convert` would clip to white."""
+    values = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0).clip(min=0)
+    if image.mode.startswith("I;16"):
+        white = 65535.0
+    else:  # 32-bit pixels state no range, so take the smallest usual one that holds them
+        peak = float(values.max())
+        white = next((usual for usual in (1.0, 255.0, 65535.0) if peak <= usual * 1.5), peak)
+    grey = (values * (255 / white)).round().clip(max=255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
