@@ -28,8 +28,10 @@ from triton.runtime.errors import OutOfResources
 
 from ailia_kernels.cuda import attention, launch, products
 from ailia_kernels.selfcheck import ROUNDED
-from ailia_py import KVCache, load_model
-from ailia_py.engine.runner import Runner
+from ailia_py import load_model
+from ailia_py.engine.cache import PagedCache
+from ailia_py.engine.cache.prefixes import Prefix
+from ailia_py.engine.runner import Chunk, Runner
 
 Settings = dict[str, int]
 Key = tuple  # a kernel and a size, as `launch.settings` takes them
@@ -95,15 +97,19 @@ def shallow(shape: seeded_models.Shape) -> seeded_models.Shape:
 def make_step(model: torch.nn.Module, tokens: int, depth: int = _DEPTH) -> Step:
     """Replies that decode together, or a chunk of one prompt."""
     replies = tokens if tokens <= _MOST_REPLIES else 1
-    runner = Runner(model, KVCache(model, depth + tokens, replies))
-    runner.cache.reserve(depth + tokens)
-    for layer in runner.cache.layers.values():
-        layer.keys.normal_(0, 0.1)
-        layer.values.normal_()
-    slots = torch.arange(tokens) % replies
-    positions = depth + torch.arange(tokens) // replies
-    table = torch.stack([300 + torch.arange(tokens) % 200, slots, positions, positions + 1])
-    table = table.to(model.device)
+    cache, each = PagedCache(model, depth + tokens, replies, 1 << 33), tokens // replies
+    for slot in range(replies):
+        cache.open(slot, Prefix([], 0, None, 0), depth)
+        cache.extend(slot, depth + each)
+        cache.lengths[slot] = depth
+    for group in cache.groups:
+        for page in group.allocated.values():
+            page.normal_(0, 0.1)
+    runner = Runner(model, cache)
+    chunks = [
+        Chunk(slot, [300 + (slot + i) % 200 for i in range(each)], 1) for slot in range(replies)
+    ]
+    table = runner._table(chunks, tokens).to(model.device)
     wanted = None if replies == tokens else torch.tensor([tokens - 1], device=model.device)
     return lambda: runner._forward(table, wanted)[0]
 

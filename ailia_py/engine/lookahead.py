@@ -28,12 +28,14 @@ class Lookahead:
         queued, self._queued = self._queued, None
         return queued[1] if queued is not None and queued[0] == list(generations) else None
 
-    def advance(self, generations: list[Generation], logits: Tensor, slots: list[int]) -> None:
-        """Give each reply a token from its row of logits. With their slots, queue the next step."""
+    def advance(self, generations: list[Generation], slots: list[int], logits: Tensor) -> None:
+        """Give each reply a token from its row of logits.
+
+        Given their `slots`, which must have room for another token, queue the next step.
+        """
         tokens = Generation.propose_together(generations, logits)
-        read, cache = fetch(tokens), self._runner.cache
-        has_room = slots and all(cache.lengths[slot] < cache.capacity for slot in slots)
-        if has_room and all(each.room > 1 and each.finish is None for each in generations):
+        read = fetch(tokens)
+        if slots and all(each.room > 1 and each.finish is None for each in generations):
             self._queued = generations, self._runner.run_ahead(slots, tokens)
         for generation, token in zip(generations, read(), strict=True):
             generation.settle(token)

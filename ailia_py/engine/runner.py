@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ailia_kernels import Places, ops
-from ailia_py.models import Decoder, Step
+from ailia_kernels import ops
+from ailia_py.models import Decoder
 
-from .cache import KVCache
+from .cache import SlotCache
+from .cache.recurrent import UNREAD_ROW, ZERO_ROW
 from .transfer import send, staged
 
-__all__ = ["Chunk", "Runner"]
+__all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Runner"]
 
 Result = TypeVar("Result")
 
-_PADDING = (0, -1, 0, 0)  # a row of id, slot, position and length that touches no cache
+MOST_REPLAYED_TOKENS = 16  # decode steps of up to this many are captured on every device
+_PADDING = (0, -1, 0, 0, ZERO_ROW, UNREAD_ROW)  # a column of a step's table that touches no cache
 
 
 class Chunk(NamedTuple):
@@ -30,7 +32,7 @@ class Chunk(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, cache: KVCache) -> None:
+    def __init__(self, model: Decoder, cache: SlotCache) -> None:
         self.model, self.cache = model, cache
         self._replays: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
 
@@ -62,22 +64,15 @@ class Runner:
 
     def run(self, chunks: Sequence[Chunk], may_replay: bool) -> tuple[Tensor, Tensor | None]:
         """The logits and last hidden states of the wanted rows, in order. Extends the cache."""
-        rows: list[tuple[int, int, int, int]] = []
-        wanted: list[int] = []
-        for slot, ids, count, _ in chunks:
-            start = self.cache.lengths[slot]
-            rows += [(token, slot, p, p + 1) for p, token in enumerate(ids, start)]
-            wanted += range(len(rows) - count, len(rows))
-        capacity = self.cache.capacity
-        self.cache.reserve(max(row[-1] for row in rows))
-        if self.cache.capacity != capacity:
-            self.forget_replays()
-
+        count, wanted = 0, []
+        for chunk in chunks:
+            count += len(chunk.ids)
+            wanted += range(count - chunk.wanted, count)
         media = [chunk.media for chunk in chunks if chunk.media is not None]
-        shape = self.captured_shape(len(rows), len(wanted)) if may_replay and not media else None
-        size, outputs = shape or (len(rows), len(wanted))
-        inputs = [_table(rows, size)]
-        if len(wanted) < len(rows):
+        shape = self.captured_shape(count, len(wanted)) if may_replay and not media else None
+        size, outputs = shape or (count, len(wanted))
+        inputs = [self._table(chunks, size)]
+        if len(wanted) < count:
             inputs.append(torch.tensor(wanted + wanted[-1:] * (outputs - len(wanted))).long())
         if shape:
             logits, hidden = self.replay("step", self._forward, *inputs)
@@ -94,40 +89,45 @@ class Runner:
 
         The cache must have room. Its lengths stay as they are, for whoever uses the result.
         """
-        count, lengths = len(slots), self.cache.lengths
+        count = len(slots)
         size, _ = self.captured_shape(count, count) or (count, count)
-        rows = [(0, slot, lengths[slot], lengths[slot] + 1) for slot in slots]
-        table = send(_table(rows, size), tokens.device)
+        table = send(self._table([Chunk(slot, [0], 1) for slot in slots], size), tokens.device)
         torch.clamp(tokens, min=0, out=table[0, :count])
         return self.replay("step", self._forward, table)[0][:count]
 
     def warm_up(self, chunk: int, drafts: int) -> None:
-        """Capture the steps of replies with so many drafts, and of prompts in such chunks.
-
-        This overwrites the first slot.
-        """
+        """Capture the steps of replies with so many drafts, and of prompts in such chunks."""
         decoding = len(self.cache.lengths) * (1 + drafts)
         steps = [(count, count) for count in range(1, decoding + 1)]
         steps += [(count, wanted) for count in range(2, chunk + 1) for wanted in (1, 2)]
-        by_graph = {
-            (tokens == wanted, shape): (tokens, wanted)
-            for tokens, wanted in reversed([*steps, (chunk, 0)])
-            if tokens <= self.cache.n_ctx and (shape := self.captured_shape(tokens, wanted))
+        shapes = {
+            (shape, wanted < tokens)
+            for tokens, wanted in [*steps, (chunk, 0)]
+            if (shape := self.captured_shape(tokens, wanted)) and tokens <= self.cache.n_ctx
         }
-        for tokens, wanted in by_graph.values():  # the largest first, whose memory the rest reuse
-            self.cache.lengths[0] = 0
-            self.run([Chunk(0, [0] * tokens, wanted)], may_replay=True)
-        self.cache.lengths[0] = 0
+        for (size, outputs), picks in sorted(
+            shapes, reverse=True
+        ):  # the rest reuse the first's memory
+            wanted = [torch.zeros(outputs, dtype=torch.long)] if picks else []
+            self.replay("step", self._forward, self._table([], size), *wanted)
+
+    def _table(self, chunks: Sequence[Chunk], size: int) -> Tensor:
+        """A column for each token, padded to `size`: its id, then the cache's `rows`."""
+        cache, capacity = self.cache, self.cache.capacity
+        cache.reserve(max((cache.lengths[c.slot] + len(c.ids) for c in chunks), default=1))
+        if cache.capacity != capacity:
+            self.forget_replays()
+        table: list[list[int]] = [[] for _ in _PADDING[: 6 if cache.recurrent.layers else 4]]
+        for slot, ids, _, _ in chunks:
+            for row, part in zip(table, (ids, *cache.rows(slot, len(ids))), strict=True):
+                row += part
+        for row, filler in zip(table, _PADDING, strict=False):
+            row += [filler] * (size - len(row))
+        return torch.from_numpy(np.array(table, np.int64))
 
     def _forward(
         self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        ids = table[:1]
-        step = Step(self.cache.layers, Places(*table[1:]), wanted, n_ctx=self.cache.n_ctx)
+        ids, step = table[:1], self.cache.step_of(table[1:], wanted)
         embeddings = None if media is None else self.model.embed(ids, media)
         return self.model(ids, step, embeddings=embeddings)[0], step.hidden
-
-
-def _table(rows: list[tuple[int, int, int, int]], size: int) -> Tensor:
-    """Ids, slots, positions and lengths: [4, size]."""
-    return torch.from_numpy(np.array(rows + [_PADDING] * (size - len(rows)), np.int64).T.copy())

@@ -1,16 +1,21 @@
 """Continuous batching: which tokens of which replies run in the next step."""
 
 from collections import deque
-from dataclasses import dataclass, field
-from itertools import count
-from typing import TypeAlias
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakSet
 
 from torch import Tensor
 
+from ailia_py.errors import ContextFullError
 from ailia_py.models import Decoder
 from ailia_py.models.survey import Watcher
 
-from .cache import KVCache
+from .cache import PagedCache
+from .cache.budget import parse_size
 from .generation import Draft, Generation
 from .lookahead import Lookahead
 from .runner import Chunk, Runner
@@ -20,24 +25,26 @@ __all__ = ["Scheduler"]
 
 _CHUNK_BESIDE_DECODING = 4  # a prefill takes this fraction of a chunk while others wait for tokens
 _QUEUING_DEVICES = {"cuda"}  # they compute while Python goes on, so looking ahead pays
+_LONGEST_HEADER = 16  # tokens with which a template opens the reply
 
 
-@dataclass
-class _Slot:
-    index: int
-    owner: Generation | None = None
-    keys: list[int] = field(default_factory=list)  # what the cache's rows were computed from
-    last_used: int = 0
-
-    @property
-    def busy(self) -> bool:
-        return self.owner is not None and self.owner.finish is None
+@dataclass(eq=False)
+class _Running:
+    slot: int
+    generation: Generation
+    checkpoints: set[int]  # lengths at which its recurrent state is to be saved
 
 
-_Plan: TypeAlias = list[tuple[_Slot, Generation, Chunk, list[Draft]]]
+class _Planned(NamedTuple):
+    running: _Running
+    start: int
+    chunk: Chunk
+    drafts: list[Draft]
 
 
 class Scheduler:
+    """Oldest first. When memory runs out, the youngest reply is preempted, and resumed later."""
+
     def __init__(
         self,
         model: Decoder,
@@ -47,41 +54,75 @@ class Scheduler:
         cache_memory: int | str | None = None,
     ) -> None:
         self.model, self.chunk = model, chunk
-        self.runner = Runner(model, KVCache(model, n_ctx, slots))
-        self.n_ctx = self.runner.cache.n_ctx
-        self._lookahead = Lookahead(self.runner)
+        memory = None if cache_memory is None else parse_size(cache_memory)
+        self._new_cache = partial(PagedCache, model, n_ctx, slots, memory)
+        self._start_afresh()
+        self.n_ctx = self.cache.n_ctx
         self.drafter: Drafter | None = None
         self.waiting: deque[Generation] = deque()
-        self._slots = [_Slot(index) for index in range(slots)]
-        self._clock = count(1)
+        self.preemptions = 0
+        self._running: list[_Running] = []  # oldest first
+        self._resumable: WeakSet[Generation] = WeakSet()  # set aside at least once
         self._watchers: list[Watcher] = []
         self._fingerprints: list[list[int]] = []
 
     @property
     def running(self) -> list[Generation]:
-        return [slot.owner for slot in self._slots if slot.owner and slot.busy]
+        return [each.generation for each in self._running if each.generation.finish is None]
 
     def check_fits(self, tokens: int) -> None:
-        self.runner.cache.reserve(0)
+        """Raise if a prompt of this length could not run even alone."""
+        if self.cache.needed(tokens) > self.cache.budget:
+            raise self._too_long(tokens)
 
     def clear(self) -> None:
         """Empty the cache. Running replies compute theirs again."""
-        self.runner = Runner(
-            self.model, KVCache(self.model, self.runner.cache.n_ctx, len(self._slots))
-        )
-        self._lookahead = Lookahead(self.runner)
-        for slot in self._slots:
-            slot.keys = []
+        if self._fingerprints:  # or the next step starts afresh anyway
+            with self._bookkeeping():
+                while self._running:
+                    self._set_aside()
+                self.cache.evict_all()
 
     def warm_up(self) -> None:
         _, may_replay = self._notice_changes()
         if may_replay and self._queues and not self.running:
-            self._slots[0].keys = []
             self.runner.warm_up(self.chunk, self.drafter.n_draft if self.drafter else 0)
+
+    def step(self) -> None:
+        hooked, may_replay = self._notice_changes()
+        with self._bookkeeping():
+            for each in [each for each in self._running if each.generation.finish]:
+                self._running.remove(each)
+                self.cache.close(each.slot)
+            plan = self._plan(hooked, may_replay)
+        queued = self._lookahead.take([each.running.generation for each in plan])
+        if not plan:
+            return
+        if self._queues and self.drafter is None:
+            self._run_looking_ahead(plan, may_replay, queued)
+        else:
+            self._run(plan, may_replay)
+        with self._bookkeeping():
+            for running, start, _, _ in [] if hooked else plan:  # a hook may edit what is cached
+                self.cache.share(running.slot, start, running.generation.sequence)
+                if self.cache.lengths[running.slot] in running.checkpoints:
+                    self.cache.save_state(running.slot)
+
+    @contextmanager
+    def _bookkeeping(self) -> Iterator[None]:
+        """If this is cut short, as by Ctrl-C, the cache is not trusted again."""
+        fingerprints, self._fingerprints = self._fingerprints, []
+        yield
+        self._fingerprints = fingerprints
 
     @property
     def _queues(self) -> bool:
-        return self.runner.cache.device.type in _QUEUING_DEVICES
+        return self.cache.device.type in _QUEUING_DEVICES
+
+    def _start_afresh(self) -> None:
+        self.cache = self._new_cache()
+        self.runner = Runner(self.model, self.cache)
+        self._lookahead = Lookahead(self.runner)
 
     def _notice_changes(self) -> tuple[bool, bool]:
         """Empty the cache if a model changed. Is the model hooked, and may steps be replayed?"""
@@ -89,108 +130,157 @@ class Scheduler:
         self._watchers += map(Watcher, models[len(self._watchers) :])
         found = [watcher.survey() for watcher in self._watchers]
         if (fingerprints := [each.fingerprint for each in found]) != self._fingerprints:
-            self.clear()
+            while self._running:
+                self._requeue()
+            self.cache.prefixes.discard()
+            self._start_afresh()
             self._fingerprints = fingerprints
         return found[0].hooked, all(each.fusable for each in found)
 
-    def step(self) -> None:
-        hooked, may_replay = self._notice_changes()
-        self._admit(reuse=not hooked)
-        if not (plan := self._plan(may_replay)):
-            return
-        for slot, *_ in plan:
-            if hooked:  # a hook may edit what is cached, so no later prompt may reuse it
-                slot.keys = []
-        cache = self.runner.cache
-        starts = list(cache.lengths)
-        queued = self._lookahead.take([generation for _, generation, _, _ in plan])
-        if self._queues and self.drafter is None:
-            self._run_looking_ahead(plan, may_replay, queued)
-        else:
-            self._run(plan, may_replay)
-        for slot, generation, _, _ in plan:
-            if not hooked and len(slot.keys) == starts[slot.index]:
-                slot.keys += generation.sequence[len(slot.keys) : cache.lengths[slot.index]]
-
-    def _run(self, plan: _Plan, may_replay: bool) -> None:
-        logits, hidden = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay)
+    def _run(self, plan: list[_Planned], may_replay: bool) -> None:
+        logits, hidden = self.runner.run([each.chunk for each in plan], may_replay)
         row = 0
-        for slot, generation, chunk, drafts in plan:
+        for running, _, chunk, drafts in plan:
             if chunk.wanted:
-                kept = generation.advance(logits[row : row + chunk.wanted], drafts)
-                self.runner.cache.lengths[slot.index] -= len(drafts) - kept
+                kept = running.generation.advance(logits[row : row + chunk.wanted], drafts)
+                self.cache.lengths[chunk.slot] -= len(drafts) - kept
                 if self.drafter is not None and hidden is not None:
-                    generation.hidden = hidden[row + kept].clone()
+                    running.generation.hidden = hidden[row + kept].clone()
                 row += chunk.wanted
 
-    def _run_looking_ahead(self, plan: _Plan, may_replay: bool, logits: Tensor | None) -> None:
+    def _run_looking_ahead(
+        self, plan: list[_Planned], may_replay: bool, logits: Tensor | None
+    ) -> None:
         """The next step is queued only among replies that are all past their first token."""
-        decodes = all(each.tokens and len(c.ids) == c.wanted == 1 for _, each, c, _ in plan)
+        chunks, lengths = [each.chunk for each in plan], self.cache.lengths
+        ready = [each.running.generation for each in plan if each.chunk.wanted]
+        decodes = all(len(c.ids) == c.wanted == 1 for c in chunks) and all(g.tokens for g in ready)
         ahead = may_replay and decodes and self.runner.captured_shape(len(plan), len(plan))
-        slots = [slot.index for slot, *_ in plan] if ahead else []
+        slots = [chunk.slot for chunk in chunks] if ahead else []
         if logits is None or not ahead:
-            logits, _ = self.runner.run([chunk for _, _, chunk, _ in plan], may_replay)
+            logits, _ = self.runner.run(chunks, may_replay)
         else:
             for slot in slots:
-                self.runner.cache.lengths[slot] += 1
-        if ready := [generation for _, generation, chunk, _ in plan if chunk.wanted]:
-            self._lookahead.advance(ready, logits, slots)
+                lengths[slot] += 1
+        with self._bookkeeping():
+            has_room = all(self.cache.extend(s, lengths[s] + 1) > lengths[s] for s in slots)
+        if ready:
+            self._lookahead.advance(ready, slots if has_room else [], logits)
 
-    def _admit(self, reuse: bool) -> None:
-        for slot in self._slots:
-            if not slot.busy:
-                slot.owner = None
-        self.waiting = deque(each for each in self.waiting if each.finish is None)
-        while self.waiting and (free := [slot for slot in self._slots if slot.owner is None]):
-            generation = self.waiting.popleft()
-            # The last token always runs, because its logits are needed.
-            prefix = generation.sequence[:-1] if reuse else []
-            shared = [_shared_length(slot.keys, prefix) for slot in self._slots]
-            source = max(self._slots, key=lambda slot: (shared[slot.index], slot.owner is None))
-            length, _ = self._around_image(generation, shared[source.index])
-            # Sharing only a system prompt is no reason to overwrite another conversation.
-            continues = source.owner is None and 2 * length > len(source.keys)
-            slot = source if continues else min(free, key=lambda slot: slot.last_used)
-            slot.keys = []
-            self.runner.cache.copy(source.index, slot.index, length)
-            slot.keys, slot.owner, slot.last_used = prefix[:length], generation, next(self._clock)
-            generation.cached_tokens = length
-
-    def _plan(self, may_replay: bool) -> _Plan:
-        lengths = self.runner.cache.lengths
-        oldest_first = sorted(self._slots, key=lambda slot: slot.last_used)
-        active = [(slot, slot.owner) for slot in oldest_first if slot.owner is not None]
-        decoding = [len(owner.sequence) - lengths[slot.index] == 1 for slot, owner in active]
-        budget = max(1, self.chunk // _CHUNK_BESIDE_DECODING) if any(decoding) else self.chunk
-        plan = []
-        for (slot, generation), decodes in zip(active, decoding, strict=True):
-            start, drafts = lengths[slot.index], []
-            stop = start + 1 if decodes else min(len(generation.sequence), start + budget)
-            if not decodes:
-                _, stop = self._around_image(generation, stop)
-                budget -= stop - start
-            elif self.drafter is not None and start:
-                drafts = self.drafter.draft(
-                    self.runner, generation, slot.index, self.chunk, may_replay
-                )
-            if stop > start:
-                ids, media = generation.inputs(start, stop)
-                ids += [draft.token for draft in drafts]
-                wanted = 1 + len(drafts) if stop == len(generation.sequence) else 0
-                plan.append((slot, generation, Chunk(slot.index, ids, wanted, media), drafts))
+    def _plan(self, hooked: bool, may_replay: bool) -> list[_Planned]:
+        lengths, plan, admitting = self.cache.lengths, [], True
+        decoding = any(len(r.generation.sequence) - lengths[r.slot] == 1 for r in self._running)
+        budget = max(1, self.chunk // _CHUNK_BESIDE_DECODING) if decoding else self.chunk
+        index, preemptions = 0, self.preemptions
+        # A reply is admitted once the prompts before it are in: it may then find their pages.
+        while index < len(self._running) or (admitting and budget > 0 and self._admit(hooked)):
+            running, index = self._running[index], index + 1
+            start, end = lengths[running.slot], len(running.generation.sequence)
+            stop = end
+            if end - start > 1:
+                stop = min(end, start + budget, *(n for n in running.checkpoints if n > start))
+            if stop > start and (stop := self._find_room(running, stop, hooked)):
+                budget -= stop - start if end - start > 1 else 0
+                plan.append(self._chunk(running, start, stop, hooked, may_replay))
+            admitting &= stop == end and self.preemptions == preemptions
         return plan
 
-    def _around_image(self, generation: Generation, cut: int) -> tuple[int, int]:
+    def _chunk(
+        self, running: _Running, start: int, stop: int, hooked: bool, may_replay: bool
+    ) -> _Planned:
+        slot, generation, drafts = running.slot, running.generation, []
+        last = stop == len(generation.sequence)
+        if self.drafter is not None and last and stop - 1 == start > 0:
+            most = self.cache.extend(slot, stop + min(self.drafter.n_draft, self.chunk), hooked)
+            drafts = self.drafter.draft(self.runner, generation, slot, most - stop, may_replay)
+        ids, media = generation.inputs(start, stop)
+        ids += [draft.token for draft in drafts]
+        return _Planned(running, start, Chunk(slot, ids, last + len(drafts), media), drafts)
+
+    def _admit(self, hooked: bool) -> bool:
+        """Give the longest-waiting reply a slot, if there is one and its prompt has room."""
+        while self.waiting and self.waiting[0].finish:
+            self.waiting.popleft()
+        if not self.waiting or len(self._running) == len(self.cache.lengths):
+            return False
+        generation = self.waiting[0]
+        tokens, slots = generation.sequence, set(range(len(self.cache.lengths)))
+        slot = min(slots - {each.slot for each in self._running})
+        # The last token always runs, because its logits are needed.
+        prefix = self.cache.prefixes.find(
+            [] if hooked else tokens[:-1], lambda cut: self._around_image(tokens, cut)[0]
+        )
+        if self._running and not self.cache.has_room(prefix, len(tokens)):
+            return False
+        if not self.cache.open(slot, prefix, len(generation.prompt.ids)):
+            if not self._running:
+                self._run_out(generation)
+            return False
+        if generation not in self._resumable:
+            generation.cached_tokens = prefix.length
+        checkpoints = (
+            {prefix.shared, self._header(generation)} if self.cache.recurrent.layers else set()
+        )
+        self._running.append(_Running(slot, self.waiting.popleft(), checkpoints))
+        return True
+
+    def _find_room(self, running: _Running, stop: int, hooked: bool) -> int:
+        """How far towards `stop` the reply can run now; 0 if it was preempted, or has ended."""
+        tokens, start = running.generation.sequence, self.cache.lengths[running.slot]
+        _, stop = self._around_image(tokens, stop)
+        # A hook on the attention weights may look behind a sliding window.
+        while (room := self.cache.extend(running.slot, stop, keep_all=hooked)) < stop:
+            if (room := self._around_image(tokens, room)[0]) > start:
+                break
+            if len(self._running) == 1:
+                self._run_out(running.generation)
+                return 0
+            self.preemptions += 1
+            self._set_aside()
+            if running not in self._running:
+                return 0
+        return room
+
+    def _set_aside(self) -> None:
+        self.cache.close(self._running[-1].slot)
+        self._lookahead.take([])
+        self._requeue()
+
+    def _requeue(self) -> None:
+        """Put the youngest running reply back, at the head of the queue."""
+        generation = self._running.pop().generation
+        self._resumable.add(generation)
+        self.waiting.appendleft(generation)
+
+    def _run_out(self, generation: Generation) -> None:
+        """End a reply for which the whole cache is too small."""
+        if generation.tokens:
+            generation.finish = "context"
+        else:
+            generation.error, generation.finish = self._too_long(len(generation.sequence)), "error"
+
+    def _too_long(self, tokens: int) -> ContextFullError:
+        needed, budget = self.cache.needed(tokens), self.cache.budget
+        detail = (
+            f": it needs {needed:,}" if needed > budget else ""
+        )  # or a hook or an image needs more
+        return ContextFullError(
+            f"a prompt of {tokens:,} tokens does not fit the KV cache's {budget:,} bytes{detail}; "
+            "shorten it, or raise cache_memory (--cache-memory)"
+        )
+
+    def _header(self, generation: Generation) -> int:
+        """Where a next turn is likely to part from this prompt: at its last added token."""
+        ids, added = generation.prompt.ids, self.model.tokenizer.added_ids
+        near_the_end = range(len(ids) - 1, max(0, len(ids) - _LONGEST_HEADER), -1)
+        return next((i for i in near_the_end if ids[i] in added), len(ids) - 1)
+
+    def _around_image(self, tokens: list[int], cut: int) -> tuple[int, int]:
         """The nearest cuts, back and forth, that leave a two-way image whole with its opener."""
-        keys, opener = generation.sequence, self.model.config.image_opener
-        if opener and 0 <= cut < len(keys) and keys[cut] < 0:
-            before = next((i for i in range(cut, 0, -1) if keys[i] >= 0), 0)
-            after = next((i for i in range(cut, len(keys)) if keys[i] >= 0), len(keys))
-            if keys[before] == self.model.tokenizer.token_id(opener):
+        opener = self.model.config.image_opener
+        if opener and 0 <= cut < len(tokens) and tokens[cut] < 0:
+            before = next((i for i in range(cut, 0, -1) if tokens[i] >= 0), 0)
+            after = next((i for i in range(cut, len(tokens)) if tokens[i] >= 0), len(tokens))
+            if tokens[before] == self.model.tokenizer.token_id(opener):
                 return before, after
         return cut, cut
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

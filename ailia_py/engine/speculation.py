@@ -6,8 +6,6 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from ailia_kernels import Places
-from ailia_py.models import Step
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
 
 from .generation import Draft, Generation
@@ -48,13 +46,14 @@ class MtpDrafter:
         self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
     ) -> list[Draft]:
         def forward(table: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-            step = Step(runner.cache.layers, Places(*table[1:]))
+            step = runner.cache.step_of(table[1:])
             return self.assistant(runner.model.embed(table[:1]), hidden, step)
 
         if generation.hidden is None:
             return []
         # Every draft stands at the newest token's position, which is not yet in the cache.
         token, position = generation.sequence[-1], len(generation.sequence) - 1
+        runner.cache.reserve(position)
         hidden, drafts = generation.hidden[None, None], []
         for _ in range(min(self.n_draft, most, generation.room - 1)):
             table = torch.tensor([[token], [slot], [position], [position]])

@@ -9,11 +9,11 @@ import torch
 
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["build_on"]
+__all__ = ["WORKING_ROOM", "build_on"]
 
 Module = TypeVar("Module")
 
-_WORKING_ROOM = 512 << 20  # bytes, for one chunk's activations
+WORKING_ROOM = 512 << 20  # bytes, for one chunk's activations
 
 
 def build_on(
@@ -28,7 +28,7 @@ def build_on(
     if device.type != "cuda":
         return build(device)
     try:
-        return _with_room(build, device, _WORKING_ROOM + (0 if chosen else cache_bytes))
+        return _with_room(build, device, WORKING_ROOM + (0 if chosen else cache_bytes))
     except RuntimeError as error:  # until this clause ends, it holds the half-built module
         # On a card too full for CUDA to start, the error is not an OutOfMemoryError.
         if "out of memory" not in str(error):

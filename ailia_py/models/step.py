@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ailia_kernels import LayerCache, Places, Rotation
+from ailia_kernels import LayerKV, Places, Rotation
 
 from .config import LayerConfig
 from .rotary import Rotary
@@ -21,7 +21,7 @@ FIRST_CAPACITY = 4096  # positions of a new cache
 class Step:
     """A flat run of tokens, from any number of sequences, and the cache that they extend."""
 
-    cache: Mapping[int, LayerCache]  # by layer; must have room for every position
+    cache: Mapping[int, LayerKV]  # by layer; must have room for every position
     places: Places
     wanted: Tensor | None = None  # the rows that need logits; None for all
     hidden: Tensor | None = None  # set by the model: those rows after the last norm

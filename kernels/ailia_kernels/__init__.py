@@ -2,13 +2,28 @@
 
 from . import ops, reference
 from .formats import FORMATS
-from .operands import Activation, LayerCache, Norm, Packed, Places, Rotation, Scoring, Weight
+from .operands import (
+    PAGE_TOKENS,
+    Activation,
+    LayerCache,
+    LayerKV,
+    LayerPages,
+    Norm,
+    Packed,
+    Places,
+    Rotation,
+    Scoring,
+    Weight,
+)
 from .ops import fast_bfloat16
 
 __all__ = [
     "FORMATS",
+    "PAGE_TOKENS",
     "Activation",
     "LayerCache",
+    "LayerKV",
+    "LayerPages",
     "Norm",
     "Packed",
     "Places",

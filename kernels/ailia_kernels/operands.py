@@ -1,5 +1,6 @@
 """What the operations take, besides plain tensors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from .formats import FORMATS, Format
 
 TILE_ROWS = 16
+PAGE_TOKENS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +55,50 @@ class Rotation(NamedTuple):
 
 
 class LayerCache(NamedTuple):
+    """One layer's KV cache, with the rows of each slot in one piece."""
+
     keys: Tensor  # [slots, key heads, capacity, head size]; unwritten rows hold garbage
     values: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.keys.shape
+
+    @property
+    def block_table(self) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class LayerPages:
+    """One layer's KV cache, in pages of `PAGE_TOKENS` rows. A page may hold other layers too.
+
+    Every page is an allocation of its own, so that memory follows the tokens in use and nothing
+    moves as the cache grows. All are laid out like page zero, which stands for missing pages and
+    stays zero. A kernel finds a page by its distance from that one.
+    """
+
+    keys: Tensor  # [1, key heads, PAGE_TOKENS, head size], within page zero
+    values: Tensor
+    block_table: Tensor  # int64 [slots, pages]: distances in elements, each a multiple of 16
+    pages: Mapping[int, Tensor]  # by distance
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """What it would be in one piece."""
+        (slots, pages), (_, key_heads, _, size) = self.block_table.shape, self.keys.shape
+        return slots, key_heads, pages * PAGE_TOKENS, size
+
+    def page(self, distance: int) -> tuple[Tensor, ...]:
+        """Views of this layer's keys and values there: [key heads, PAGE_TOKENS, head size]."""
+        view = self.pages[distance].as_strided
+        return tuple(
+            view(part.shape[1:], part.stride()[1:], part.storage_offset())
+            for part in (self.keys, self.values)
+        )
+
+
+LayerKV: TypeAlias = LayerCache | LayerPages
 
 
 class Places(NamedTuple):

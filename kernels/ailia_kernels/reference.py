@@ -11,9 +11,11 @@ from torch import Tensor
 
 from .formats import FORMATS
 from .operands import (
+    PAGE_TOKENS,
     TILE_ROWS,
     Activation,
     LayerCache,
+    LayerKV,
     Norm,
     Packed,
     Places,
@@ -157,16 +159,37 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([turned, rest], -1) if rest.numel() else turned
 
 
-def store(keys: Tensor, values: Tensor, cache: LayerCache, places: Places) -> None:
-    cache.keys[places.slots, :, places.positions] = keys.to(cache.keys.dtype)
-    cache.values[places.slots, :, places.positions] = values.to(cache.values.dtype)
+def store(keys: Tensor, values: Tensor, cache: LayerKV, places: Places) -> None:
+    """Write keys and values [tokens, key heads, head size] to their rows of the cache."""
+    if isinstance(cache, LayerCache):
+        cache.keys[places.slots, :, places.positions] = keys.to(cache.keys.dtype)
+        cache.values[places.slots, :, places.positions] = values.to(cache.values.dtype)
+        return
+    distances = cache.block_table[places.slots, places.positions // PAGE_TOKENS]
+    distances, start = torch.where(places.slots < 0, 0, distances).tolist(), 0
+    for distance, run in groupby(distances):
+        tokens = slice(start, start := start + len(list(run)))
+        if distance:
+            rows = places.positions[tokens] % PAGE_TOKENS
+            for part, new in zip(cache.page(distance), (keys, values), strict=True):
+                part[:, rows] = new[tokens].transpose(0, 1).to(part.dtype)
+
+
+def gather(cache: LayerKV, slot: int, rows: slice) -> list[Tensor]:
+    """A slot's keys and values: [key heads, rows, head size]."""
+    if isinstance(cache, LayerCache):
+        return [part[slot, :, rows] for part in cache]
+    first, skipped = divmod(rows.start, PAGE_TOKENS)
+    distances = cache.block_table[slot, first : -(-rows.stop // PAGE_TOKENS)].tolist()
+    parts = zip(*map(cache.page, distances), strict=True)
+    return [torch.cat(part, 1)[:, skipped : skipped + rows.stop - rows.start] for part in parts]
 
 
 def rotate_and_store(
     heads: Sequence[Tensor],
     norms: Sequence[Norm | None],
     rotation: Rotation,
-    cache: LayerCache,
+    cache: LayerKV,
     places: Places,
 ) -> Tensor:
     """Normalize queries, keys and values [tokens, heads, head size], and return the queries.
@@ -211,7 +234,7 @@ def attend(
 
 def cached_attention(
     queries: Tensor,
-    cache: LayerCache,
+    cache: LayerKV,
     places: Places,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
@@ -232,7 +255,7 @@ def cached_attention(
         visible = index < places.lengths[rows, None]
         if scoring.window:
             visible &= index > places.positions[rows, None] - scoring.window
-        keys, values = (part[slot, None, :, seen].to(queries.dtype) for part in cache)
+        keys, values = (part[None].to(queries.dtype) for part in gather(cache, slot, seen))
         heads = queries[None, rows].transpose(1, 2)
         result = attend(heads, keys, values, visible[None, None], scoring, observe)
         mixed[rows] = result[0].transpose(0, 1)

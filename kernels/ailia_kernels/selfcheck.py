@@ -12,9 +12,20 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from . import ops, reference
 from .formats import FORMATS
-from .operands import LayerCache, Norm, Packed, Places, Rotation, Scoring, Weight
+from .operands import (
+    PAGE_TOKENS,
+    LayerCache,
+    LayerKV,
+    LayerPages,
+    Norm,
+    Packed,
+    Places,
+    Rotation,
+    Scoring,
+    Weight,
+)
 
-__all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved"]
+__all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved", "paged"]
 
 EXACT = 1e-4  # float32 throughout
 HALF = 3e-3  # float16 caches
@@ -86,15 +97,33 @@ def moved(operands: Any, device: torch.device) -> Any:
     return tree_map(move, operands)
 
 
-def compare(operation: str, arguments: tuple[Any, ...], device: torch.device) -> float:
+def paged(cache: LayerCache) -> LayerPages:
+    """The same keys and values, in pages."""
+    both = torch.stack(list(cache), 1)
+    both = torch.nn.functional.pad(both, (0, 0, 0, -both.shape[3] % PAGE_TOKENS), value=torch.nan)
+    pieces = [piece for slot in both for piece in slot.split(PAGE_TOKENS, 2)]
+    zero = both.new_zeros(pieces[0].shape)
+    copies = [zero, *(piece.clone(memory_format=torch.contiguous_format) for piece in pieces)]
+    distances = [(page.data_ptr() - zero.data_ptr()) // zero.itemsize for page in copies]
+    table = torch.tensor(distances[1:], device=zero.device).view(len(both), -1)
+    return LayerPages(zero[:1], zero[1:], table, dict(zip(distances, copies, strict=True)))
+
+
+def compare(
+    operation: str, arguments: tuple[Any, ...], device: torch.device, in_pages: bool = False
+) -> float:
     """The worst relative error among an operation's results and the cache; inf for a NaN."""
     ours, truth = moved(arguments, device), moved(arguments, torch.device("cpu"))
-    results = getattr(ops, operation)(*ours), getattr(reference, operation)(*truth)
-    caches = (
-        [part.nan_to_num() for each in side if isinstance(each, LayerCache) for part in each]
-        for side in (ours, truth)
-    )
-    found, wanted = (tree_leaves(side) for side in zip(results, caches, strict=True))
+    if in_pages:
+        ours = [paged(each) if isinstance(each, LayerCache) else each for each in ours]
+    found = tree_leaves(getattr(ops, operation)(*ours))
+    wanted = tree_leaves(getattr(reference, operation)(*truth))
+    for cache, true_cache in zip(ours, truth, strict=True):
+        if isinstance(cache, LayerKV):
+            slots, _, capacity, _ = true_cache.shape
+            rows = [reference.gather(cache, slot, slice(0, capacity)) for slot in range(slots)]
+            found += [torch.stack(part).nan_to_num() for part in zip(*rows, strict=True)]
+            wanted += [part.nan_to_num() for part in true_cache]
     return max(map(_error, found, wanted))
 
 
@@ -111,6 +140,9 @@ def checks(device: torch.device) -> Iterator[Check]:
         each for cases in (_products, _rows, _heads) for each in cases(Operands(), device)
     ):
         yield Check(operation, case, tolerance, partial(compare, operation, arguments))
+        if any(isinstance(each, LayerCache) for each in arguments):
+            error = partial(compare, operation, arguments, in_pages=True)
+            yield Check(operation, f"{case}, in pages", tolerance, error)
     yield Check("capture", "replayed on new inputs", EXACT, _replay_error)
 
 

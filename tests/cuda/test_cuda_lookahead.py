@@ -6,7 +6,7 @@ import torch
 
 from ailia_py import load_model
 from ailia_py.chat import Prompt
-from ailia_py.engine import Engine, Sampling, cache, scheduler
+from ailia_py.engine import Engine, Sampling, scheduler
 from ailia_py.engine.runner import Runner
 from ailia_py.errors import BrokenFileError, ReplyParseError
 
@@ -111,9 +111,8 @@ def test_cuda_lookahead_past_a_stop_leaves_the_prefix_usable(both_ways):
     assert stopped.finish == "stop" and continued.cached_tokens == 2 + len(stopped.tokens)
 
 
-def test_cuda_lookahead_while_the_cache_grows_and_fills(both_ways, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 4)
-    [reply], _ = both_ways(lambda e: drain(e, submit(e, [300], max_tokens=None)), n_ctx=20)
+def test_cuda_lookahead_while_the_cache_grows_and_fills(both_ways):
+    [reply], _ = both_ways(lambda e: drain(e, submit(e, [300] * 55, max_tokens=None)), n_ctx=74)
     assert (len(reply.tokens), reply.finish) == (19, "context")
 
 

@@ -16,9 +16,10 @@ import seeded_models
 
 from ailia_kernels import ops, selfcheck
 from ailia_kernels.cuda import graph
-from ailia_py.engine import KVCache, Sampler, Sampling
+from ailia_py.engine import Sampler, Sampling
+from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.engine.runner import Chunk, Runner
-from ailia_py.engine.speculation import Drafter
+from ailia_py.engine.speculation import MtpDrafter
 from ailia_py.models import read_model
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.weights import Weights
@@ -57,8 +58,9 @@ def trace_model(shape, mode):
             return result, lambda: result
 
         patch.setattr(ops, "capture", capture)
+        patch.setattr(budget, "_free_memory", lambda device: 1 << 40)
         model = read_model(fake_file(seeded_models.model_layout(shape)), "cuda", mode)
-        runner = Runner(model, KVCache(model, 4096))
+        runner = Runner(model, PagedCache(model, 4096, memory=1 << 30))
         for name, tokens, wanted in (("prefill", 512, 1), ("verify", 4, 4), ("decode", 1, 1)):
             logits, _ = runner.run([Chunk(0, [5] * tokens, wanted)], may_replay=True)
             assert logits.is_cuda and logits.shape == (wanted, shape.vocabulary)
@@ -72,8 +74,8 @@ def trace_model(shape, mode):
             assistant = Gemma4Assistant(fake_file(assistant_layout()), model)
             sampler = SimpleNamespace(distribution=sampler.distribution, draw=lambda _: 5)
             hidden = torch.empty(shape.width, device="cuda")
-            reply = SimpleNamespace(hidden=hidden, keys=[5, 5], room=9, sampler=sampler)
-            assert len(Drafter(assistant, 2).draft(runner, reply, 0, 9, may_replay=True)) == 2
+            reply = SimpleNamespace(hidden=hidden, sequence=[5, 5], room=9, sampler=sampler)
+            assert len(MtpDrafter(assistant, 2).draft(runner, reply, 0, 9, may_replay=True)) == 2
             [found.draft] = found.captured
     return found
 

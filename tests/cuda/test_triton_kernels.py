@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 import seeded_models
 
 from ailia_kernels import FORMATS, LayerCache, Norm, Rotation, Scoring, ops, reference
-from ailia_kernels.cuda import launch, products
+from ailia_kernels.cuda import attention, launch, products
 from ailia_kernels.selfcheck import EXACT, HALF, Operands, compare, last_places, moved
 from ailia_py import load_model
 from ailia_py.chat import Prompt
@@ -145,6 +145,19 @@ def test_triton_rotary_and_cache_write(size, pairs, interleaved, parts, normed):
     rotation = Rotation(angles.cos(), angles.sin(), interleaved)
     cache, places = make.cache([3, 8], 2, size), last_places(lengths, [2, 1])
     assert error("rotate_and_store", heads, norms[:parts], rotation, cache, places) < EXACT
+
+
+@pytest.mark.parametrize("counts", [[1, 2], [9, 8]], ids=["decode", "prefill"])
+def test_triton_kernels_on_pages(counts, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_DECODED", 16)
+    make, lengths, tokens = Operands(), [197, 66], sum(counts)
+    cache, places = make.cache(lengths, 2, 64), last_places(lengths, counts)
+    heads, angles = [make.floats(tokens, count, 64) for count in (4, 2, 2)], make.floats(tokens, 32)
+    arguments = heads, [None] * 3, Rotation(angles.cos(), angles.sin()), cache, places
+    assert compare("rotate_and_store", arguments, DEVICE, in_pages=True) < HALF
+    for window in (0, 100):
+        arguments = heads[0], cache, places, Scoring(0.125, window)
+        assert compare("cached_attention", arguments, DEVICE, in_pages=True) < HALF
 
 
 @pytest.mark.parametrize("counts", [[1, 0, 1], [11, 1, 7]], ids=["decode", "prefill"])

@@ -5,7 +5,6 @@ import torch
 
 from ailia_py import Engine, Sampling, load_model, load_projector
 from ailia_py.chat import Prompt, messages_from_json
-from ailia_py.engine import cache
 from ailia_py.errors import ContextFullError, InvalidInputError
 from support.blocks import error
 from support.pictures import noise
@@ -68,9 +67,8 @@ def test_an_early_edit_past_the_window_reuses_the_prefix(tiny, model):
         assert_is_transformers_reply(tiny, generation)
 
 
-def test_the_cache_grows_in_mid_reply(tiny, model, monkeypatch):
-    monkeypatch.setattr(cache.kv_cache, "FIRST_CAPACITY", 8)
-    assert_is_transformers_reply(tiny, reply(Engine(model), random_ids(5), 40))
+def test_the_cache_grows_in_mid_reply(tiny, model):
+    assert_is_transformers_reply(tiny, reply(Engine(model), random_ids(50), 40))
 
 
 def test_replies_join_and_leave_a_batch(tiny, model):

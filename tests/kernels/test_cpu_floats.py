@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ailia_kernels import LayerCache, Norm, Places, Rotation, Scoring, ops, reference
 from ailia_kernels.cpu import isa
+from ailia_kernels.selfcheck import paged
 from support.blocks import error
 
 seeds = st.integers(0, 2**31)
@@ -87,22 +88,28 @@ def poisoned_cache(key_heads, size, dtype):
 @settings(max_examples=15)
 @given(
     size=st.sampled_from([24, 64]),
+    pairs=st.sampled_from([12, 32]),
     interleaved=st.booleans(),
     normed=st.booleans(),
     dtype=st.sampled_from([torch.float32, torch.float16]),
     seed=seeds,
 )
-def test_rotation_and_cache_writes(instructions, size, interleaved, normed, dtype, seed):
+def test_rotation_and_cache_writes(instructions, size, pairs, interleaved, normed, dtype, seed):
     torch.manual_seed(seed)
     heads = [torch.randn(5, count, size) for count in (6, 2, 2)]
     norms = [Norm(weight, 1e-6) if normed else None for weight in (*torch.randn(2, size), None)]
-    angles, positions = torch.randn(5, size // 2), torch.randperm(200)[:5]
+    angles, positions = torch.randn(5, min(pairs, size // 2)), torch.randperm(200)[:5]
     rotation = Rotation(angles.cos(), angles.sin(), interleaved)
     places = Places(torch.randint(3, (5,)), positions, positions + 1)
     ours, truth = poisoned_cache(2, size, dtype), poisoned_cache(2, size, dtype)
     queries = ops.rotate_and_store(heads, norms, rotation, ours, places)
     assert error(queries, reference.rotate_and_store(heads, norms, rotation, truth, places)) < 1e-6
     torch.testing.assert_close(ours, truth, equal_nan=True)
+    pages = paged(poisoned_cache(2, size, dtype))
+    ops.rotate_and_store(heads, norms, rotation, pages, places)
+    for slot in range(3):
+        rows = reference.gather(pages, slot, slice(0, 200))
+        torch.testing.assert_close(rows, [part[slot] for part in truth], equal_nan=True)
 
 
 @settings(max_examples=20)
@@ -132,6 +139,14 @@ def test_attention_ignores_unwritten_rows(instructions, shape, lengths, tokens, 
     explicit = reference.cached_attention(*arguments, scoring, observe=lambda weights: weights)
     assert error(reference.cached_attention(*arguments, scoring), explicit) < 1e-5
     assert error(ops.cached_attention(*arguments, scoring), explicit) < 1e-5
+    queries, _, places = arguments
+    for attend in (ops.cached_attention, reference.cached_attention):
+        assert error(attend(queries, paged(cache), places, scoring), explicit) < 1e-5
+    narrow = paged(LayerCache(*(part.bfloat16() for part in cache)))
+    assert (
+        error(ops.cached_attention(queries.bfloat16(), narrow, places, scoring).float(), explicit)
+        < 0.03
+    )
 
 
 def test_a_replay_reads_new_inputs_without_running_python():

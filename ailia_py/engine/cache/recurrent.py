@@ -34,12 +34,14 @@ class RecurrentStates:
         }
         self._row_at: list[dict[int, int]] = [{} for _ in range(slots)]  # by a sequence's length
 
-    def advance(self, slot: int, start: int, count: int) -> tuple[list[int], list[int]]:
+    def advance(self, slot: int, start: int, count: int) -> list[list[int]]:
         """`RecurrentRows.before` and `after` for `count` tokens that follow `start` others."""
+        if not self.layers:
+            return []
         before, first = self._row(slot, start), _FIRST_SLOT_ROW + 2 * slot
         after = first + (before == first)
         self._row_at[slot] = {start: before, start + count: after}
-        return [before] * count, [UNREAD_ROW] * (count - 1) + [after]
+        return [[before] * count, [UNREAD_ROW] * (count - 1) + [after]]
 
     def read(self, slot: int, length: int) -> Tensor:
         """A view of the slot's state after `length` tokens."""

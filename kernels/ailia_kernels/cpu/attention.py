@@ -5,11 +5,12 @@ weights. `merge_splits` rescales them to one softmax.
 """
 
 from .floats import exp, tanh
+from .kv_cache import cache_offset
 from .language import F32, LANES, Builder, Pointer, Value, Variable
 from .launch import Kernel
 
 PARTIAL_EXTRA = LANES  # floats after a head's values: the highest score, the sum, padding
-_BLOCK = 32  # positions scored before their values are mixed
+_BLOCK = 32  # positions scored before their values are mixed; no block crosses a page
 _NO_SCORE = -1e30
 
 
@@ -17,6 +18,7 @@ def _score(
     k: Builder,
     queries: Pointer,
     keys: Pointer,
+    next_keys: Pointer,
     values: Pointer,
     scores: Pointer,
     count: Value,
@@ -31,7 +33,7 @@ def _score(
         for i in k.loop(0, size, 2 * LANES):
             for row in rows:
                 values.prefetch(row + i)
-                keys.prefetch(row + i + _BLOCK * size)
+                next_keys.prefetch(row + i)
             for part in (i, i + LANES):
                 for head, totals in enumerate(sums):
                     for row, total in zip(rows, totals, strict=True):
@@ -89,6 +91,7 @@ def attend_splits(
     queries: Pointer,
     keys: Pointer,
     values: Pointer,
+    block_table: Pointer | None,
     partials: Pointer,
     slots: Pointer,
     positions: Pointer,
@@ -112,7 +115,7 @@ def attend_splits(
         oldest = (window > 0).where(positions[token] - window + 1, 0).maximum(0)
         seen = lengths[token].minimum(capacity).maximum(oldest) - oldest
         start, stop = oldest + seen * split // splits, oldest + seen * (split + 1) // splits
-        base = (slots[token] * key_heads + key_head) * capacity
+        head_rows = block_table, capacity, key_heads, slots[token], key_head
 
         partial = partials + index * (group * stride)
         for i in k.loop(0, group * stride, LANES):
@@ -120,10 +123,12 @@ def attend_splits(
         for head in k.loop(0, group):
             partial[head * stride + size] = k.constant(_NO_SCORE, F32)
 
-        for first in k.loop(start, stop, _BLOCK):
-            count, offset = (stop - first).minimum(_BLOCK), (base + first) * size
+        for block in k.loop((start < stop).where(start - start % _BLOCK, stop), stop, _BLOCK):
+            first, end = block.maximum(start), (block + _BLOCK).minimum(stop)
+            count, offset = end - first, cache_offset(*head_rows, first, size)
+            ahead = keys + cache_offset(*head_rows, end.minimum(stop - 1), size)
             own = queries + unit * (group * size)
-            _score(k, own, keys + offset, values + offset, scores, count, group, size)
+            _score(k, own, keys + offset, ahead, values + offset, scores, count, group, size)
             for head in k.loop(0, group):
                 state = partial + head * stride + size
                 row = scores.load(head * _BLOCK, _BLOCK) * scale

@@ -3,6 +3,7 @@
 import math
 
 from ..operands import Activation
+from .kv_cache import cache_offset
 from .language import F32, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
 
@@ -95,6 +96,7 @@ def place_heads(
     out: Pointer,
     slots: Pointer | None,
     positions: Pointer | None,
+    block_table: Pointer | None,
     capacity: Value,
     tokens: Value,
     heads: Value,
@@ -108,7 +110,8 @@ def place_heads(
         source = _Normalized(x + index * size, size, weight, eps)
         target = out + index * size
         if slots is not None and positions is not None:
-            target = out + ((slots[token] * heads + head) * capacity + positions[token]) * size
+            row = slots[token], head, positions[token]
+            target = out + cache_offset(block_table, capacity, heads, *row, size)
         for i in k.loop(0, size // 2, LANES):
             first, second = (2 * i, 2 * i + LANES) if interleaved else (i, i + size // 2)
             a, b = source.load(first), source.load(second)

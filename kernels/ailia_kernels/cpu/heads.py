@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..operands import LayerCache, Norm, Places, Rotation, Scoring
+from ..operands import LayerKV, Norm, Places, Rotation, Scoring
 from . import attention, floats
 from .graph import forbid_replay
 from .language import LANES
 from .launch import run, tasks_for
 from .rows import ELEMENTS_PER_TASK, check_indices, norm_arguments, vectorizable
 
+_FEW_TOKENS = 16
 
-def _suits_kernels(heads: Sequence[Tensor], cache: LayerCache) -> bool:
+
+def _suits_kernels(heads: Sequence[Tensor], cache: LayerKV) -> bool:
     stored = cache.keys.dtype in (torch.float16, torch.float32)
     return stored and vectorizable(*heads, multiple=2 * LANES)
 
@@ -24,26 +26,32 @@ def rotate_and_store(
     heads: Sequence[Tensor],
     norms: Sequence[Norm | None],
     rotation: Rotation,
-    cache: LayerCache,
+    cache: LayerKV,
     places: Places,
 ) -> Tensor:
     tokens, _, size = heads[0].shape
-    if not _suits_kernels(heads, cache) or 2 * rotation.cos.shape[-1] != size:
+    if not _suits_kernels(heads, cache):
+        forbid_replay()
         return reference.rotate_and_store(heads, norms, rotation, cache, places)
-    check_indices("slots", places.slots, cache.keys.shape[0])
-    check_indices("positions", places.positions, cache.keys.shape[2])
-    queries = heads[0].new_empty(heads[0].shape)
-    angles = rotation.cos.contiguous(), rotation.sin.contiguous()
+    slots, _, capacity, _ = cache.shape
+    check_indices("slots", places.slots, slots)
+    check_indices("positions", places.positions, capacity)
+    angles: tuple[Tensor | None, ...] = rotation.cos.contiguous(), rotation.sin.contiguous()
+    if 2 * rotation.cos.shape[-1] != size:  # the kernel turns whole heads only
+        heads = [reference.rms_norm(x, norm) for x, norm in zip(heads, norms, strict=True)]
+        heads = [reference.rotate(x, rotation) for x in heads[:2]] + heads[2:]
+        norms, angles = [None] * len(heads), (None, None)
+    queries, rows = heads[0].new_empty(heads[0].shape), (*places[:2], cache.block_table)
     targets = [
-        (*angles, queries, None, None),
-        (*angles, cache.keys, places.slots, places.positions),
-        (None, None, cache.values, places.slots, places.positions),
+        (*angles, queries, None, None, None),
+        (*angles, cache.keys, *rows),
+        (None, None, cache.values, *rows),
     ]
     launches = [
         floats.place_heads(
             tasks_for(x.numel(), ELEMENTS_PER_TASK, tokens),
             *(x.contiguous(), *norm_arguments(norm, size), *target),
-            *(cache.keys.shape[2], tokens, x.shape[1]),
+            *(capacity, tokens, x.shape[1]),
             size=size,
             interleaved=rotation.interleaved,
         )._replace(independent=index > 0)
@@ -55,16 +63,24 @@ def rotate_and_store(
 
 def cached_attention(
     queries: Tensor,
-    cache: LayerCache,
+    cache: LayerKV,
     places: Places,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
+    # PyTorch would first copy the pages into one piece, which only a prompt repays.
+    widened = queries.dtype == cache.keys.dtype == torch.bfloat16 and len(queries) <= _FEW_TOKENS
+    if observe is None and widened and vectorizable(wide := queries.float(), multiple=2 * LANES):
+        return _attend(wide, cache, places, scoring).bfloat16()
     if observe is not None or not _suits_kernels([queries], cache):
         forbid_replay()
         return reference.cached_attention(queries, cache, places, scoring, observe)
+    return _attend(queries, cache, places, scoring)
+
+
+def _attend(queries: Tensor, cache: LayerKV, places: Places, scoring: Scoring) -> Tensor:
     tokens, heads, size = queries.shape
-    slots, key_heads, capacity, _ = cache.keys.shape
+    slots, key_heads, capacity, _ = cache.shape
     check_indices("slots", places.slots, slots)
     shape = {"group": heads // key_heads, "size": size}
     units, threads = tokens * key_heads, torch.get_num_threads()
@@ -74,7 +90,7 @@ def cached_attention(
     run(
         attention.attend_splits(
             min(units * splits, 16 * threads),
-            *(queries.contiguous(), *cache, partials, *places),
+            *(queries.contiguous(), cache.keys, cache.values, cache.block_table, partials, *places),
             *(tokens, key_heads, capacity, splits),
             *(scoring.window, float(scoring.scale), float(scoring.cap) or None),
             **shape,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import reference
-from ..operands import LayerCache, Places, Scoring
+from ..operands import LayerKV, Places, Scoring
 from .attention_kernels import decode_kernel, prefill_kernel
 from .graph import forbid_capture
 from .launch import aligned, blocks, launch, power_of_two, settings
@@ -24,15 +24,16 @@ _arrivals = WeakTensorKeyDictionary()
 
 def cached_attention(
     queries: Tensor,
-    cache: LayerCache,
+    cache: LayerKV,
     places: Places,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     tokens, heads, size = queries.shape
-    _, key_heads, capacity, _ = cache.keys.shape
+    _, key_heads, capacity, _ = cache.shape
     # Tensor cores would round a float32 cache, which is there to be exact.
-    narrow = all(part.element_size() == 2 and part.is_contiguous() for part in cache)
+    stored = cache.keys, cache.values
+    narrow = all(part.element_size() == 2 and part.is_contiguous() for part in stored)
     if observe is not None or not narrow or size > _LARGEST_HEAD:
         forbid_capture()
         return reference.cached_attention(queries, cache, places, scoring, observe)
@@ -44,7 +45,8 @@ def cached_attention(
     chosen, parts = chosen | {"GROUP": group, "SIZE": size, "PART": part}, blocks(size, part)
     arguments = (
         aligned(queries),
-        *cache,
+        *stored,
+        cache.block_table,
         *(column.contiguous() for column in places),
         capacity,
         scoring.window or _NO_WINDOW,

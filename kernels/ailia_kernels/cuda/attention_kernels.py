@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from .functions import soft_cap
+from .kv_cache import cache_offset
 from .overlap import await_inputs
 
 _DEPTH = tl.constexpr(128)  # elements of a head that one product of queries and keys takes
@@ -16,7 +17,8 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that differences from it are never
 
 @triton.jit
 def _accumulate(
-    state, queries, keys, values, element, first, last, starts, stops, scale, cap,
+    state, queries, keys, values, block_table, head_rows,
+    element, first, last, starts, stops, scale, cap,
     SIZE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Add positions `first` to `last` to each row's greatest score, sum of weights and result.
@@ -28,7 +30,8 @@ def _accumulate(
     DEPTH: tl.constexpr = min(_DEPTH, max(16, triton.next_power_of_2(SIZE)))
     for start in range(first, last, KEYS):
         key = start + tl.arange(0, KEYS)
-        at, written = key.to(tl.int64)[:, None] * SIZE, (key < last)[:, None]
+        at = cache_offset(block_table, *head_rows, key, key < last, SIZE)[:, None]
+        written = (key < last)[:, None]
         v = tl.load(values + at + element[None, :], written & (element < SIZE)[None, :], 0)
         scores = tl.zeros((queries.shape[0], KEYS), tl.float32)
         for offset in tl.static_range(0, SIZE, DEPTH):
@@ -62,7 +65,8 @@ def _finish(heads, real, element, mixed, mass, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slots", "positions", "lengths", "capacity", "window", "tokens"])
 def prefill_kernel(
-    out, queries, keys, values, slots, positions, lengths, capacity, window, scale, cap, tokens,
+    out, queries, keys, values, block_table,
+    slots, positions, lengths, capacity, window, scale, cap, tokens,
     GROUP: tl.constexpr, SIZE: tl.constexpr,
     KEYS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -85,10 +89,10 @@ def prefill_kernel(
         own_stops = tl.where(waiting == slot, stops, 0)
         last = tl.max(own_stops, 0)
         first = tl.min(tl.where(waiting == slot, starts, last), 0)
-        base = (slot * key_heads + key_head) * capacity * SIZE
         state = _accumulate(
-            state, queries + heads, keys + base, values + base, element,
-            first, last, starts, own_stops, scale, cap, SIZE, KEYS,
+            state, queries + heads,
+            keys, values, block_table, (capacity, key_heads, slot, key_head),
+            element, first, last, starts, own_stops, scale, cap, SIZE, KEYS,
         )  # fmt: skip
         waiting = tl.where(waiting == slot, -1, waiting)
         slot = tl.max(waiting, 0)
@@ -97,7 +101,8 @@ def prefill_kernel(
 
 @triton.jit(do_not_specialize=["slots", "positions", "lengths", "capacity", "window"])
 def decode_kernel(
-    out, queries, keys, values, slots, positions, lengths, capacity, window, scale, cap,
+    out, queries, keys, values, block_table,
+    slots, positions, lengths, capacity, window, scale, cap,
     partial, totals,  # scratch for each split: its results; its greatest scores and sums
     arrivals,  # how many splits have finished; zero before and after
     GROUP: tl.constexpr, SIZE: tl.constexpr,
@@ -127,9 +132,9 @@ def decode_kernel(
     row, within = tl.arange(0, ROWS), tl.arange(0, PART)
     element = tl.program_id(1) % PARTS * PART + within
     group = (token * key_heads + key_head) * (GROUP * SIZE)
-    base = (slot * key_heads + key_head) * capacity * SIZE
     peak, mass, mixed = _accumulate(
-        _nothing_seen(ROWS, PART), queries + group + row % GROUP * SIZE, keys + base, values + base,
+        _nothing_seen(ROWS, PART), queries + group + row % GROUP * SIZE,
+        keys, values, block_table, (capacity, key_heads, slot, key_head),
         element, first, last, first + 0 * row, last + 0 * row, scale, cap, SIZE, KEYS,
     )  # fmt: skip
     if used == 1:

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import reference
-from ..operands import LayerCache, Norm, Places, Rotation
+from ..operands import LayerKV, Norm, Places, Rotation
+from .kv_cache import cache_offset
 from .launch import aligned, launch, power_of_two
 from .overlap import await_inputs, prefetch
 
@@ -42,7 +43,7 @@ def rotate_kernel(
     queries, query_gain, query_eps,
     keys, key_gain, key_eps,  # None, with all that follows, in a layer that writes no cache
     values, value_gain, value_eps,
-    key_cache, value_cache, slots, positions, slot_count, capacity,
+    key_cache, value_cache, block_table, slots, positions, slot_count, capacity,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -64,52 +65,33 @@ def rotate_kernel(
         slot, position = tl.load(slots + token), tl.load(positions + token)
         fits = (slot >= 0) & (slot < slot_count) & (position >= 0) & (position < capacity)
         at = (token * KEY_HEADS + own) * SIZE
-        to = ((slot * KEY_HEADS + own) * capacity + position) * SIZE
+        to = cache_offset(block_table, capacity, KEY_HEADS, slot, own, position, fits, SIZE)
         if head < HEADS + KEY_HEADS:
-            _head(
-                key_cache + to,
-                fits,
-                keys + at,
-                key_gain,
-                key_eps,
-                cos,
-                sin,
-                SIZE,
-                PAIRS,
-                INTERLEAVED,
-            )
+            target = key_cache + to
+            _head(target, fits, keys + at, key_gain, key_eps, cos, sin, SIZE, PAIRS, INTERLEAVED)
         else:
-            _head(
-                value_cache + to,
-                fits,
-                values + at,
-                value_gain,
-                value_eps,
-                None,
-                None,
-                SIZE,
-                0,
-                False,
-            )
+            target = value_cache + to
+            _head(target, fits, values + at, value_gain, value_eps, None, None, SIZE, 0, False)
 
 
 def rotate_and_store(
     heads: Sequence[Tensor],
     norms: Sequence[Norm | None],
     rotation: Rotation,
-    cache: LayerCache,
+    cache: LayerKV,
     places: Places,
 ) -> Tensor:
     if not (cache.keys.is_contiguous() and cache.values.is_contiguous()):
         return reference.rotate_and_store(heads, norms, rotation, cache, places)
     tokens, count, size = heads[0].shape
-    slot_count, key_heads, capacity, _ = cache.keys.shape
+    slot_count, key_heads, capacity, _ = cache.shape
     sources: list[object] = []
     for x, norm in zip(heads, norms, strict=True):
         gain = None if norm is None or norm.weight is None else aligned(norm.weight)
         sources += aligned(x), gain, None if norm is None else float(norm.eps)
     writes = len(heads) > 1
-    target = *cache, places.slots.contiguous(), places.positions.contiguous(), slot_count, capacity
+    rows = places.slots.contiguous(), places.positions.contiguous()
+    target = cache.keys, cache.values, cache.block_table, *rows, slot_count, capacity
     output = heads[0].new_empty(tokens, count, size)
     launch(
         rotate_kernel,
@@ -118,7 +100,7 @@ def rotate_and_store(
         aligned(rotation.cos),
         aligned(rotation.sin),
         *sources,
-        *(target if writes else [None] * 12),
+        *(target if writes else [None] * 13),
         HEADS=count,
         KEY_HEADS=key_heads,
         SIZE=size,

@@ -1,0 +1,56 @@
+"""How much memory the cache may take."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from ailia_py.errors import InvalidInputError
+from ailia_py.models.placement import WORKING_ROOM
+
+__all__ = ["budget_on", "parse_size"]
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?))?b?")
+_CGROUPS = (  # versions 2 and 1: the file with the limit, and the statistic that cannot be dropped
+    (Path("/sys/fs/cgroup/memory.max"), "anon"),
+    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
+)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number of them or from text such as "4GB", "4g" or "512 MiB"."""
+    if found := _SIZE.fullmatch(str(size).strip().lower()):
+        number, prefix, binary = found.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        if count := int(float(number) * (1024 if binary else 1000) ** power):
+            return count
+    raise InvalidInputError(f"cache_memory must be a size such as 4GB or 512MiB, not {size!r:.40}")
+
+
+def budget_on(device: torch.device, wanted: int | None, one_context: int, slots: int) -> int:
+    """The `wanted` bytes, as far as a GPU has them.
+
+    By default a share of the free memory: more if one full context needs it, and no more than
+    holds a finished context beside each running one.
+    """
+    free, on_gpu = _free_memory(device), device.type == "cuda"
+    free = max(free - WORKING_ROOM, free // 2)
+    if wanted is not None:
+        return min(wanted, free) if on_gpu else wanted
+    share = free * 3 // 4 if on_gpu else free // 2
+    return min(max(share, min(one_context, free * 9 // 10)), 2 * slots * one_context)
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    free = psutil.virtual_memory().available
+    for limit, statistic in _CGROUPS:
+        with suppress(OSError, ValueError, KeyError):  # no container, or a limit of "max"
+            words = limit.with_name("memory.stat").read_text().split()
+            used = dict(zip(words[::2], words[1::2], strict=True))[statistic]
+            free = min(free, int(limit.read_text()) - int(used))
+    return free

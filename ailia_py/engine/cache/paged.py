@@ -1,0 +1,204 @@
+"""The engine's KV cache: pages from one budget, shared between sequences with a common prefix."""
+
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+
+from ailia_kernels import PAGE_TOKENS
+from ailia_py.models import Decoder
+
+from ..transfer import send
+from .budget import budget_on
+from .pages import PageGroup, page_groups, pages_for
+from .prefixes import Block, Prefix, PrefixTree
+from .recurrent import state_size
+from .slots import SlotCache, cache_dtype
+
+__all__ = ["PagedCache"]
+
+_LONGEST = 1 << 24  # tokens that a block table can address, whatever context a file claims
+
+
+@dataclass
+class _Sequence:
+    resumes: tuple[int, ...]  # lengths from which a later sequence may well start
+    first_pages: dict[PageGroup, int]  # it has pinned the pages from these on
+    blocks: list[Block] = field(default_factory=list)
+    shared: int = 0  # tokens that its blocks offer to others
+
+
+class PagedCache(SlotCache):
+    """A slot is `open`ed on a prefix, `extend`ed before each step and `close`d at the end.
+
+    `memory` is the budget in bytes; None follows the free memory of the model's device.
+    """
+
+    def __init__(
+        self, model: Decoder, n_ctx: int = 0, slots: int = 1, memory: int | None = None
+    ) -> None:
+        states = model.layer_states()
+        self.groups = page_groups(states, cache_dtype(model), model.device)
+        self._block_bytes = sum(group.page_bytes for group in self.groups)
+        state_bytes = 4 * state_size(states)
+        columns = pages_for(min(n_ctx if n_ctx > 0 else model.config.context_length, _LONGEST))
+        one_context = (columns + 1) * self._block_bytes + 8 * state_bytes
+        self.budget = budget_on(model.device, memory, one_context, slots)
+        if state_bytes:  # the two rows of each slot take at most half of the budget
+            slots = min(slots, max(1, self.budget // (4 * state_bytes)))
+        super().__init__(model, n_ctx, slots)
+
+        self._fixed = self._block_bytes + self.recurrent.rows.nbytes  # with each group's page zero
+        self.prefixes = PrefixTree(self.groups, self.budget - self._fixed, state_bytes > 0)
+        weakref.finalize(self, self.prefixes.discard)
+        self.capacity = columns * PAGE_TOKENS
+        self._block_tables = torch.zeros(
+            len(self.groups), slots, columns, dtype=torch.long, device=self.device
+        )
+        self._unsent: dict[int, int] = {}  # changes to them, by flat index
+        self.layers = {
+            index: layer
+            for group, table in zip(self.groups, self._block_tables, strict=True)
+            for index, layer in group.views(table).items()
+        }
+        self._sequences: dict[int, _Sequence] = {}
+
+    @property
+    def used(self) -> int:
+        """The bytes that it holds, finished sequences included."""
+        return self._fixed + self.prefixes.used
+
+    def needed(self, tokens: int) -> int:
+        """The least budget for one sequence of this length."""
+        return self._fixed + sum(
+            group.most_pages(tokens) * group.page_bytes for group in self.groups
+        )
+
+    def has_room(self, prefix: Prefix, tokens: int) -> bool:
+        """Whether a sequence can reach this length, while each running one takes another block."""
+        whole = prefix.blocks[: prefix.length // PAGE_TOKENS]
+        shared = sum(
+            group.page_bytes
+            for block in whole
+            for group, page in block.pages.items()
+            if page.readers and not group.window
+        )
+        taken = self.prefixes.pinned + len(self._sequences) * self._block_bytes
+        return taken + self.needed(tokens) - shared <= self.budget
+
+    def open(self, slot: int, prefix: Prefix, prompt_length: int) -> bool:
+        """Start a slot from what `prefixes.find` just gave. False if there is no memory for it."""
+        blocks, length = list(prefix.blocks), prefix.length
+        first_pages = {group: group.first_page(length) for group in self.groups}
+        self._sequences[slot] = sequence = _Sequence((length, prompt_length), first_pages)
+        if prefix.state is not None:
+            self.recurrent.restore(slot, length, prefix.state)
+        # A page that others write, or that has other tokens after ours, is copied.
+        tail = length % PAGE_TOKENS
+        source = (
+            blocks.pop() if tail and (blocks[-1].users or len(blocks[-1].tokens) > tail) else None
+        )
+        for block in blocks:
+            self._append(slot, block)
+        if source is not None:
+            tokens, pages = source.tokens[:tail], dict(source.pages)  # growing may evict them
+            if not self._grow(slot):
+                self.close(slot)
+                return False
+            sequence.blocks[-1].tokens = tokens
+            for group, page in pages.items():
+                sequence.blocks[-1].pages[group].data.copy_(page.data)
+        self.lengths[slot] = sequence.shared = length
+        self.save_state(slot)  # renews the checkpoint that it started from
+        return True
+
+    def extend(self, slot: int, length: int, keep_all: bool = False) -> int:
+        """Find pages for a slot's rows up to `length`. Returns the length that there is room for.
+
+        Unless `keep_all`, the pages that sliding windows have passed become the first to evict.
+        """
+        sequence = self._sequences[slot]
+        if length <= len(sequence.blocks) * PAGE_TOKENS:
+            return length
+        for group in () if keep_all else self.groups:
+            self._unpin(slot, group, group.first_page(self.lengths[slot]))
+        while len(sequence.blocks) * PAGE_TOKENS < min(length, self.capacity) and self._grow(slot):
+            pass
+        return min(length, len(sequence.blocks) * PAGE_TOKENS)
+
+    def share(self, slot: int, start: int, tokens: list[int]) -> None:
+        """Offer the rows just computed, from `start` on, to later sequences. Not after a gap."""
+        sequence = self._sequences[slot]
+        if sequence.shared == start:
+            for position in range(start, self.lengths[slot]):
+                sequence.blocks[position // PAGE_TOKENS].tokens.append(tokens[position])
+            sequence.shared = self.lengths[slot]
+
+    def save_state(self, slot: int) -> None:
+        """Keep the slot's recurrent state, so that a later sequence can start from here."""
+        sequence, length = self._sequences[slot], self.lengths[slot]
+        if self.recurrent.layers and 0 < length == sequence.shared:
+            whole, tail = divmod(length, PAGE_TOKENS)
+            self.prefixes.save(
+                sequence.blocks[whole - 1] if whole else self.prefixes.root,
+                tuple(sequence.blocks[whole].tokens) if tail else (),
+                self.recurrent.read(slot, length),
+                self.prefixes.queue.priority(length),
+            )
+
+    def close(self, slot: int) -> None:
+        """Free the slot. What it has shared stays until the room is needed."""
+        self.save_state(slot)
+        sequence, length = self._sequences[slot], self.lengths[slot]
+        sequence.resumes += (length,)
+        for group in self.groups:
+            self._unpin(slot, group, len(sequence.blocks))
+        for block in reversed(sequence.blocks):
+            self.prefixes.leave(block, self.prefixes.queue.priority(length))
+        del self._sequences[slot]
+        self.lengths[slot] = 0
+
+    def evict_all(self) -> None:
+        """Give back all that no open slot needs."""
+        while self.prefixes.queue.evict_one():
+            pass
+
+    def reserve(self, length: int) -> None:
+        super().reserve(length)
+        if self._unsent:
+            changes = torch.tensor([list(self._unsent), list(self._unsent.values())])
+            indices, distances = send(changes, self.device)
+            self._block_tables.view(-1).scatter_(0, indices, distances)
+            self._unsent.clear()
+
+    def _grow(self, slot: int) -> bool:
+        blocks = self._sequences[slot].blocks
+        if block := self.prefixes.grow(blocks[-1] if blocks else self.prefixes.root):
+            self._append(slot, block)
+        return block is not None
+
+    def _append(self, slot: int, block: Block) -> None:
+        sequence = self._sequences[slot]
+        self.prefixes.use(block)
+        for group, first in sequence.first_pages.items():
+            if len(sequence.blocks) >= first:
+                self._map(
+                    group, slot, len(sequence.blocks), self.prefixes.pin(block, group).distance
+                )
+        sequence.blocks.append(block)
+
+    def _unpin(self, slot: int, group: PageGroup, stop: int) -> None:
+        sequence = self._sequences[slot]
+        for index in range(sequence.first_pages[group], stop):
+            # A page early, since a next turn often parts from the prompt just before its end.
+            wanted = [
+                n for n in sequence.resumes if group.first_page(n) - 1 <= index < pages_for(n)
+            ]
+            priority = self.prefixes.queue.priority(max(wanted)) if wanted else -1
+            self.prefixes.unpin(sequence.blocks[index], group, priority)
+            self._map(group, slot, index, 0)
+            sequence.first_pages[group] = index + 1
+
+    def _map(self, group: PageGroup, slot: int, index: int, distance: int) -> None:
+        _, slots, columns = self._block_tables.shape
+        self._unsent[(self.groups.index(group) * slots + slot) * columns + index] = distance

@@ -1,0 +1,76 @@
+"""The pages of keys and values: their layout, and their memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ailia_kernels import PAGE_TOKENS, LayerPages
+from ailia_py.models.state import KeysAndValues, LayerState
+
+__all__ = ["Page", "PageGroup", "page_groups", "pages_for"]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    data: Tensor
+    distance: int  # from page zero, in elements: what a block table holds
+    readers: int = 0  # running sequences
+    priority: int = -1  # see `EvictionQueue`; this lowest one, behind a sliding window
+
+
+class PageGroup:
+    """The layers of one window. A page holds them all, since they need it for equally long."""
+
+    def __init__(
+        self, layers: Mapping[int, KeysAndValues], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.window = next(iter(layers.values())).window
+        self._layers = layers
+        self._sizes = [
+            2 * each.key_heads * PAGE_TOKENS * each.head_size for each in layers.values()
+        ]
+        self._zero = torch.zeros(sum(self._sizes), dtype=dtype, device=device)
+        self.page_bytes = self._zero.nbytes
+        self.allocated = {0: self._zero}  # by distance
+
+    def views(self, block_table: Tensor) -> dict[int, LayerPages]:
+        views = {}
+        for (index, layer), part in zip(
+            self._layers.items(), self._zero.split(self._sizes), strict=True
+        ):
+            keys, values = part.view(2, 1, layer.key_heads, PAGE_TOKENS, layer.head_size)
+            views[index] = LayerPages(keys, values, block_table, self.allocated)
+        return views
+
+    def allocate(self) -> Page:
+        data = torch.empty_like(self._zero)
+        distance = (data.data_ptr() - self._zero.data_ptr()) // data.itemsize
+        self.allocated[distance] = data
+        return Page(data, distance)
+
+    def free(self, page: Page) -> None:
+        self.allocated.pop(page.distance, None)  # meta tensors are all at one address
+
+    def first_page(self, position: int) -> int:
+        """The oldest that the token at this position reads."""
+        return max(0, position - self.window + 1) // PAGE_TOKENS if self.window else 0
+
+    def most_pages(self, tokens: int) -> int:
+        """That a sequence of this length needs at one time."""
+        return min(pages_for(tokens), pages_for((self.window or tokens) - 1) + 1)
+
+
+def page_groups(
+    states: Mapping[int, LayerState], dtype: torch.dtype, device: torch.device
+) -> list[PageGroup]:
+    by_window: dict[int, dict[int, KeysAndValues]] = {}
+    for index, state in states.items():
+        if isinstance(state, KeysAndValues):
+            by_window.setdefault(state.window, {})[index] = state
+    return [PageGroup(layers, dtype, device) for layers in by_window.values()]

@@ -1,0 +1,58 @@
+"""What a step needs of any cache."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ailia_kernels import LayerKV, Places
+from ailia_py.errors import ContextFullError, InvalidInputError
+from ailia_py.models import Decoder, Step
+from ailia_py.models.state import KeysAndValues, RecurrentRows
+
+from .recurrent import RecurrentStates
+
+__all__ = ["SlotCache", "cache_dtype"]
+
+
+def cache_dtype(model: Decoder) -> torch.dtype:
+    narrow = model.weight_mode == "packed" and model.dtype == torch.float32
+    return torch.float16 if narrow else model.dtype
+
+
+class SlotCache:
+    """Sequences of up to `n_ctx` tokens, one in each slot."""
+
+    layers: Mapping[int, LayerKV]
+    capacity: int  # the rows that `layers` can address in a slot
+
+    def __init__(self, model: Decoder, n_ctx: int, slots: int) -> None:
+        if n_ctx < 0 or slots < 1:
+            raise InvalidInputError("n_ctx must not be negative, and there must be a slot")
+        self.n_ctx = n_ctx or model.config.context_length
+        self.lengths = [0] * slots
+        self.device = model.device
+        self.dtype = cache_dtype(model)
+        states = model.layer_states()
+        self.attention = {i: s for i, s in states.items() if isinstance(s, KeysAndValues)}
+        self.recurrent = RecurrentStates(states, slots, self.device)
+
+    def reserve(self, length: int) -> None:
+        """Make `layers` ready for a step that leaves sequences of up to this length."""
+        if length > self.n_ctx:
+            raise ContextFullError(f"{length:,} tokens do not fit a context of {self.n_ctx:,}")
+
+    def rows(self, slot: int, count: int) -> list[list[int]]:
+        """Where the next `count` tokens of a slot belong: a list for each row of a step's table.
+
+        Those are the fields of `Places`, and `before` and `after` if there are recurrent layers.
+        """
+        start = self.lengths[slot]
+        positions = range(start, start + count + 1)
+        places = [[slot] * count, list(positions[:-1]), list(positions[1:])]
+        return places + self.recurrent.advance(slot, start, count)
+
+    def step_of(self, table: Tensor, wanted: Tensor | None = None) -> Step:
+        """The step for a table of `rows` on the device, with logits for the `wanted` tokens."""
+        recurrent = RecurrentRows(self.recurrent.layers, *table[3:]) if len(table) > 3 else None
+        return Step(self.layers, Places(*table[:3]), wanted, n_ctx=self.n_ctx, recurrent=recurrent)
