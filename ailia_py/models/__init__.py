@@ -13,6 +13,7 @@ from .decoder import Decoder
 from .gemma2 import Gemma2
 from .gemma3 import Gemma3
 from .gemma4 import Gemma4
+from .lfm2 import Lfm2
 from .llama import Llama
 from .phi3 import Phi3
 from .placement import build_on
@@ -27,6 +28,7 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "lfm2": Lfm2,
     "llama": Llama,
     "phi3": Phi3,
     "qwen2": Qwen2,

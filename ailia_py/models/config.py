@@ -8,6 +8,8 @@ from ailia_kernels import Scoring
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import BrokenFileError
 
+from .state import KeysAndValues, LayerState, RecurrentState
+
 __all__ = ["Config", "Hyperparameters", "LayerConfig"]
 
 
@@ -20,6 +22,7 @@ class LayerConfig:
     scoring: Scoring
     cache_layer: int  # whose keys and values it reads: its own index, unless it shares
     sees_whole_images: bool = False  # an image's tokens also attend to its later ones
+    conv_taps: int = 0  # of the convolution of a layer that has no key heads
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,18 @@ class Config:
     @property
     def cached_layers(self) -> dict[int, LayerConfig]:
         """The layers that write keys and values."""
-        return {i: layer for i, layer in enumerate(self.layers) if layer.cache_layer == i}
+        layers = enumerate(self.layers)
+        return {i: layer for i, layer in layers if layer.cache_layer == i and layer.key_heads}
+
+    def layer_states(self) -> dict[int, LayerState]:
+        """What each layer of the file keeps for a sequence, by its index. Some keep nothing."""
+        return {
+            index: RecurrentState((layer.conv_taps - 1, self.width))
+            if layer.conv_taps
+            else KeysAndValues(layer.key_heads, layer.head_size, layer.scoring.window)
+            for index, layer in enumerate(self.layers)
+            if layer.cache_layer == index
+        }
 
     @property
     def cached_values_per_token(self) -> int:
@@ -81,7 +95,7 @@ class Hyperparameters:
 
     def config(self, layers: list[LayerConfig], logit_cap: float = 0.0) -> Config:
         for layer in layers:
-            if layer.heads % layer.key_heads:
+            if layer.key_heads and layer.heads % layer.key_heads:
                 raise self.broken("attention.head_count_kv", f"no divisor of {layer.heads} heads")
         table = self.file.tensors.get("token_embd.weight")
         if table is None:

@@ -21,6 +21,7 @@ class Decoder(nn.Module):
 
     blk: nn.ModuleList
     embedding_scale = 1.0
+    output_norm_tensor = "output_norm"  # what the file calls the last norm
     replayable = True  # false where a step reads values on the host, which no capture repeats
 
     def __init__(self, keys: Hyperparameters, weights: Weights) -> None:
@@ -36,7 +37,7 @@ class Decoder(nn.Module):
         table = (config.vocabulary, config.width)
         self.token_embd = weights.embedding("token_embd", table)
         self.build(keys, weights)
-        self.output_norm = weights.rms_norm("output_norm", config.eps, config.width)
+        self.output_norm = weights.rms_norm(self.output_norm_tensor, config.eps, config.width)
         tied = "output.weight" not in weights
         self.output = (
             weights.tied_linear(self.token_embd) if tied else weights.linear("output", table)
@@ -66,10 +67,7 @@ class Decoder(nn.Module):
 
     def layer_states(self) -> dict[int, LayerState]:
         """What each block keeps for a sequence, by its index in `blk`. Some keep nothing."""
-        return {
-            index: KeysAndValues(layer.key_heads, layer.head_size, layer.scoring.window)
-            for index, layer in self.config.cached_layers.items()
-        }
+        return self.config.layer_states()
 
     def embed(self, ids: Tensor, media: Tensor | None = None) -> Tensor:
         """The first block's input. The rows of `media` go, in order, where `ids` is -1."""
@@ -128,7 +126,16 @@ class Decoder(nn.Module):
         """Kernels write wherever a step points them."""
         if x.shape[:2] != (1, count := len(step.places.positions)):
             raise InvalidInputError(f"the step is for [1, {count}] tokens, not {list(x.shape[:2])}")
-        for index, layer in self.config.cached_layers.items():
-            cache = step.cache.get(index)
-            if cache is None or cache.keys.shape[1::2] != (layer.key_heads, layer.head_size):
+        for index, state in self.layer_states().items():
+            if isinstance(state, KeysAndValues):
+                fits = index in step.cache and step.cache[index].keys.shape[1::2] == state[:2]
+            elif step.recurrent is None:
+                raise InvalidInputError(
+                    "this model has recurrent layers, so a step needs `recurrent`; "
+                    "KVCache.step makes one that has it"
+                )
+            else:
+                states = step.recurrent.states
+                fits = index in states and states[index].shape[1:] == state.shape
+            if not fits:
                 raise InvalidInputError("the step's cache was made for another model")

@@ -54,12 +54,12 @@ class LlamaBlock(nn.Module):
         return gated_mlp(run, x, self.ffn_norm, *linears, activation)
 
 
-def read_layers(keys: Hyperparameters) -> list[LayerConfig]:
+def read_layers(keys: Hyperparameters, least_key_heads: int = 1) -> list[LayerConfig]:
     """Layers that each write a cache, and all have the file's window if it names one."""
     if keys.count("expert_count", 0):
         raise UnsupportedError(f"{keys.architecture} models with experts are not supported")
     heads = keys.per_layer("attention.head_count")
-    key_heads = keys.per_layer("attention.head_count_kv", heads)
+    key_heads = keys.per_layer("attention.head_count_kv", heads, least_key_heads)
     mlp_widths = keys.per_layer("feed_forward_length")
     size = keys.count("attention.key_length", max(1, keys.width // heads[0]))
     scoring = Scoring(size**-0.5, keys.count("attention.sliding_window", 0))

@@ -43,11 +43,26 @@ class Run:
     ahead: Tensor | None = None  # [batch, tokens]: how much of its image follows each token
     keys_and_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     _rotations: dict[Rotary, Rotation] = field(default_factory=dict)
+    _window_rows: dict[int, Tensor] = field(default_factory=dict)
 
     def rotation(self, rotary: Rotary) -> Rotation:
         if rotary not in self._rotations:
             self._rotations[rotary] = rotary(self.positions)
         return self._rotations[rotary]
+
+    def window_rows(self, step: Step, taps: int) -> Tensor:
+        """Where each token's taps are, in a table of `taps` rows a token: int64 [tokens * taps].
+
+        A token's rows are its sequence's inputs from before the step, then its own input.
+        """
+        if taps not in self._window_rows:
+            slots = step.places.slots
+            tokens, tap = (torch.arange(n, device=slots.device) for n in (len(slots), taps))
+            earlier = tokens[:, None] - tap
+            same = (slots.take(earlier.clamp(min=0)) == slots[:, None]) & (earlier >= 0)
+            back = (same.cumsum(1) - 1).flip(1)  # as far as the tap reaches within the step
+            self._window_rows[taps] = ((tokens[:, None] - back) * taps + tap + back).flatten()
+        return self._window_rows[taps]
 
     def drop_unwanted(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Narrow this pass, and tensors [..., tokens, width], to the rows that need logits.

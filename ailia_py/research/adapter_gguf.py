@@ -47,7 +47,7 @@ def read(model: Decoder, path: Path) -> dict[str, Factors]:
 def write(model: Decoder, path: Path, pairs: Pairs, alpha: float) -> None:
     for name in pairs:
         tied = name == "output" and "output.weight" not in GGUFFile(model.path).tensors
-        if tied or not re.fullmatch(r"output|blk\.\d+\.\w+", name):
+        if tied or not re.fullmatch(r"output|blk\.\d+\.(shortconv\.)?\w+", name):
             raise UnsupportedError(
                 f"a GGUF adapter cannot change this model's {name}; merge it with save_model"
             )

@@ -40,7 +40,17 @@ _IN_BLOCK = {
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
 }
-_GATE_AND_UP = "mlp.gate_up_proj"  # `ffn_up`, in a block that has no `ffn_gate`
+_BY_ARCHITECTURE = {
+    "lfm2": {
+        "attn_output": "self_attn.out_proj",
+        "ffn_gate": "feed_forward.w1",
+        "ffn_up": "feed_forward.w3",
+        "ffn_down": "feed_forward.w2",
+        "shortconv.in_proj": "conv.in_proj",
+        "shortconv.out_proj": "conv.out_proj",
+    },
+    "phi3": {"ffn_up": "mlp.gate_up_proj"},
+}
 _OUTSIDE_BLOCKS = {"output": "lm_head", "per_layer_model_proj": "per_layer_model_projection"}
 # With any of these set, the adapter is more than `scale * b @ a` on the unchanged model.
 _VARIANTS = (
@@ -121,8 +131,8 @@ def write(model: Decoder, folder: Path, pairs: Pairs, alpha: float, prefix: str)
 def _transformers_names(model: Decoder) -> dict[str, str]:
     """For each linear layer, its name within transformers' decoder."""
     layers, names = linear_layers(model), dict(_OUTSIDE_BLOCKS)
+    roles = _IN_BLOCK | _BY_ARCHITECTURE.get(model.config.architecture, {})
     for i in range(len(model.blk)):
-        roles = _IN_BLOCK | ({} if f"blk.{i}.ffn_gate" in layers else {"ffn_up": _GATE_AND_UP})
         names |= {f"blk.{i}.{role}": f"layers.{i}.{theirs}" for role, theirs in roles.items()}
     return {name: theirs for name, theirs in names.items() if name in layers}
 

@@ -31,6 +31,7 @@ _ELEMENTS_AT_ONCE = 1 << 23
 _RENAMED = {
     "ffn_gate_inp.scale": "ffn_gate_inp_norm.weight",
     "ffn_down_exps.scale": "expert_scales",
+    "token_embd_norm.weight": "output_norm.weight",
 }
 _EXPERTS = re.compile(r"(blk\.\d+)\.ffn_(\w+)_exps\.weight")
 

@@ -74,6 +74,21 @@ def tiny_decoder(*, model_type, **overrides):
     return Tiny(model, tokenizer, template, bos_token="<|im_start|>", eos_token="<|im_end|>")
 
 
+@_cached
+def tiny_lfm2(**overrides):
+    """Two convolutions, attention, and one of each more. The MLP's 700 become 512."""
+    settings = {key: value for key, value in LLAMA.items() if key != "rms_norm_eps"} | {
+        "num_hidden_layers": 5,
+        "full_attn_idxs": [2, 4],
+        "intermediate_size": 700,
+        "norm_eps": 1e-4,
+    }
+    model = randomize(_causal_lm("lfm2", settings | overrides), 0)
+    tokenizer = tiny_tokenizers.byte_level_tokenizer()
+    template = tiny_tokenizers.CHATML_TEMPLATE
+    return Tiny(model, tokenizer, template, bos_token="<|im_start|>", eos_token="<|im_end|>")
+
+
 def _gemma_tokenizer():
     """Gemma 4's tiny one under Gemma 3's markers; the image placeholder is token 768."""
     text = tiny_tokenizers.gemma4_tokenizer().to_str()

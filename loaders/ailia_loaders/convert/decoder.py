@@ -41,9 +41,12 @@ def rope_settings(rope: dict[str, Any], *as_tensors: str) -> dict[str, Any]:
 
 
 def decoder_metadata(
-    checkpoint: Checkpoint, architecture: str, settings: dict[str, Any]
+    checkpoint: Checkpoint, architecture: str, settings: dict[str, Any], eps: float | None = None
 ) -> dict[str, Any]:
-    """Sizes, the vocabulary, and the architecture's own `settings` but those that are None."""
+    """Sizes, the vocabulary, and the architecture's own `settings` but those that are None.
+
+    `eps` is the norms' epsilon, for a configuration that does not call it `rms_norm_eps`.
+    """
     config = checkpoint.config.get_text_config()
     sizes = {
         "block_count": config.num_hidden_layers,
@@ -55,7 +58,7 @@ def decoder_metadata(
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_size(config),
         "attention.value_length": head_size(config),
-        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps if eps is None else eps),
         "rope.dimension_count": head_size(config),
     }
     given = {key: value for key, value in (sizes | settings).items() if value is not None}

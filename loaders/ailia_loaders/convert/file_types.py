@@ -39,7 +39,8 @@ _ALIASES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 _FLOATS = (Type.F32, Type.F16, Type.BF16)
 # Convolutions, position tables, the audio encoder's first projection, and routers.
 _ALWAYS_F32 = re.compile(
-    r"v\.(patch|position)_embd\.|a\.(conv1d|input_projection)\.|.*\.(conv_dw|ffn_gate_inp)\."
+    r"v\.(patch|position)_embd\.|a\.(conv1d|input_projection)\."
+    r"|.*\.(conv_dw|shortconv\.conv|ffn_gate_inp)\."
 )
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 # For rows that are no multiple of 256: a type with blocks of 32 and at least as many bits.
