@@ -65,6 +65,7 @@ def cached_attention(
     grid = (chosen["SPLITS"], key_heads * parts, tokens)
     partial = queries.new_empty(*grid, power_of_two(group), part, dtype=torch.float32)
     totals = queries.new_empty(*grid, power_of_two(group), 2, dtype=torch.float32)
+    chosen["maxnreg"] = 255  # or ptxas may spill a few to fit one more program, which is idle
     launch(
         decode_kernel, grid, output, *arguments, partial, totals, _arrivals[cache.keys], **chosen
     )
