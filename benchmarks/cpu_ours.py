@@ -72,8 +72,7 @@ class Ours:
     def _evict(self) -> None:
         for unfinished in self.engine.running:
             self.engine.cancel(unfinished)
-        unrelated = self.engine.chat.raw_prompt("?", add_bos=False)
-        list(self.engine.stream(self.engine.submit(unrelated, max_tokens=1)))
+        self.engine.clear_cache()
 
     def _timed(self, tokens: int) -> list[float]:
         start, deltas = time.perf_counter(), self.llm.generate(self._history)

@@ -50,29 +50,43 @@ class PrefixTree:
 
     def find(self, tokens: list[int], cut: Callable[[int], int]) -> Prefix:
         """The longest start of `tokens` with all its state. `cut` lowers a length to a fit one."""
-        path, shared, block = [], 0, self.root
-        while block.children and shared % PAGE_TOKENS == 0:
-            ahead = tokens[shared : shared + PAGE_TOKENS]
-            length, _, block = max(
-                (
-                    (_shared_length(each.tokens, ahead), each.priority, each)
-                    for each in block.children
-                ),
-                key=lambda match: match[:2],
-            )
-            if not length:
-                break
-            path.append(block)
-            shared += length
-        for length, state in self._starts(path, tokens, cut(shared)):
-            blocks = pages_for(length)
-            if length == cut(length) and all(
-                group in path[index].pages
-                for group in self.groups
-                for index in range(group.first_page(length), blocks)
-            ):
-                return Prefix(path[:blocks], length, state, shared)
-        return Prefix([], 0, None, shared)
+        best, matches = Prefix([], 0, None, 0), list(self._matches(tokens))
+        for shared, block in reversed(matches):
+            if shared <= best.length:
+                continue
+            path = []
+            while block.parent:
+                path.append(block)
+                block = block.parent
+            path.reverse()
+            for length, state in self._starts(path, tokens, cut(shared)):
+                if length > best.length and length == cut(length) and self._whole(path, length):
+                    best = Prefix(path[: pages_for(length)], length, state, 0)
+        return best._replace(shared=max(shared for shared, _ in matches))
+
+    def _matches(self, tokens: list[int]) -> Iterator[tuple[int, Block]]:
+        """How far each branch follows the tokens, and its last block that does.
+
+        There can be several: tokens that were computed twice have twin blocks.
+        """
+        pending = [(0, self.root)]
+        for start, block in pending:
+            ahead = tokens[start : start + PAGE_TOKENS]
+            lengths = {each: _shared_length(each.tokens, ahead) for each in block.children}
+            most = max(lengths.values(), default=0)
+            found = [(start + most, each) for each, length in lengths.items() if length == most]
+            if most == PAGE_TOKENS:
+                pending += found
+            else:
+                yield found[-1] if most else (start, block)
+
+    def _whole(self, path: list[Block], length: int) -> bool:
+        """Whether all the pages that the next token reads are there."""
+        return all(
+            group in block.pages
+            for group in self.groups
+            for block in path[group.first_page(length) : pages_for(length)]
+        )
 
     def _starts(
         self, path: list[Block], tokens: list[int], most: int
