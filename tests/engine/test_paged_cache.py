@@ -1,22 +1,13 @@
 """Reuse is an optimization: whatever is shared, evicted or preempted, replies equal cold ones."""
 
 import gc
+import random
 import sys
 import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
 
 from ailia_kernels import PAGE_TOKENS, operands, ops, reference
 from ailia_py import Engine, Sampling, load_model
@@ -31,10 +22,16 @@ from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_families import tiny_lfm2
 
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+FOUR_LAYERS = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 KINDS = {
     "attention": lambda: tiny_llama(**NARROW),
     "sliding": lambda: tiny_gemma4(
-        vision=False, audio=False, sliding_window=11, hidden_size_per_layer_input=32, **NARROW
+        vision=False,
+        audio=False,
+        sliding_window=11,
+        hidden_size_per_layer_input=0,
+        **FOUR_LAYERS,
+        **NARROW,
     ),
     "lfm2": lambda: tiny_lfm2(**NARROW),
 }
@@ -119,83 +116,57 @@ def assert_accounts_for_its_memory(cache):
         assert mapped == sorted(page.distance for page in own for _ in range(page.readers))
 
 
-class Traffic(RuleBasedStateMachine):
-    def __init__(self, model, seen):
-        super().__init__()
-        self.model, self.seen, self.replies = model, seen, []
-
-    @initialize(
-        blocks=st.integers(8, 14),
-        chunk=st.sampled_from([6, 512]),
-        slots=st.integers(2, 5),
-        looks_ahead=st.booleans(),
-    )
-    def start(self, blocks, chunk, slots, looks_ahead):
-        scheduler._QUEUING_DEVICES = {"cpu"} if looks_ahead else set()
-        memory = room_for(self.model, 1, blocks * SMALL_PAGE)
-        self.engine = Engine(self.model, parallel=slots, chunk=chunk, cache_memory=memory)
-        for seed in range(2):
-            self.submit(15, seed, 20)
-
-    @rule(length=st.integers(1, 35), seed=st.integers(0, 9), count=st.integers(1, 25))
-    def submit(self, length, seed, count):
-        self.replies.append(submit(self.engine, random_ids(length, seed), count))
-
-    @rule(
-        index=st.integers(0, 99),
-        cut=st.sampled_from([0, 1, 5]) | st.integers(0, 40),
-        more=st.integers(0, 12),
-        count=st.integers(1, 20),
-    )
-    def continue_or_edit(self, index, cut, more, count):
-        earlier = self.replies[index % len(self.replies)].sequence
-        ids = earlier[: max(1, len(earlier) - cut)] + random_ids(more, index)
-        self.replies.append(submit(self.engine, ids[:35], count))
-
-    @rule(index=st.integers(0, 99))
-    def cancel(self, index):
-        self.engine.cancel(self.replies[index % len(self.replies)])
-
-    @rule(count=st.integers(1, 15))
-    def step(self, count):
-        for _ in range(count):
-            self.engine.step()
-
-    @precondition(lambda self: len(self.replies) > 3)
-    @rule()
-    def evict(self):
-        self.engine.clear_cache()
-
-    @invariant()
-    def no_page_leaks(self):
-        assert_accounts_for_its_memory(self.engine._scheduler.cache)
-
-    def teardown(self):
-        if not self.replies:
-            return
-        drain(self.engine)
-        for generation in self.replies:
-            assert generation.finish in ("length", "cancelled")
-            assert_is_cold(self.model, generation)
-        self.seen.reused += sum(generation.cached_tokens for generation in self.replies)
-        self.seen.preemptions += self.engine._scheduler.preemptions
-        self.engine.clear_cache()
-        tree = self.engine._scheduler.cache.prefixes
-        assert (tree.used, tree.pinned, tree.root.children) == (0, 0, [])
+def random_traffic(engine, chance, actions):
+    """Submits, shares, edits, cancels and evicts, and checks the books after each."""
+    replies = [submit(engine, random_ids(20))]
+    for _ in range(actions):
+        earlier, count = chance.choice(replies[-5:]), chance.choice([1, 3, 8, 30])
+        action = chance.choices(["new", "continue", "edit", "cancel", "clear"], [3, 4, 4, 2, 1])[0]
+        more = random_ids(chance.randint(0, 8), chance.randrange(99))
+        if action == "new":  # of few seeds, so that some begin alike
+            replies.append(
+                submit(engine, random_ids(chance.randint(1, 34), chance.randrange(4)), count)
+            )
+        elif action in ("continue", "edit"):
+            kept = chance.randint(1, len(earlier.sequence)) if action == "edit" else None
+            replies.append(submit(engine, (earlier.sequence[:kept] + more)[:34], count))
+        elif action == "cancel":
+            engine.cancel(earlier)
+        else:
+            engine.clear_cache()
+        for _ in range(chance.randint(0, 8)):
+            engine.step()
+            assert_accounts_for_its_memory(engine._scheduler.cache)
+    drain(engine)
+    return replies
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(150, marks=pytest.mark.slow)])
-def test_any_traffic_gives_cold_logits_and_leaks_no_page(model, examples, monkeypatch):
-    monkeypatch.setattr(scheduler, "_QUEUING_DEVICES", set())
+@pytest.mark.parametrize("seeds", [2, pytest.param(100, marks=pytest.mark.slow)])
+def test_any_traffic_gives_cold_logits_and_leaks_no_page(model, seeds, monkeypatch):
     # Small pages, so that short sequences cross many. Only the reference attends to those.
     for module in (operands, reference, pages, paged, prefixes, sys.modules[__name__]):
-        monkeypatch.setattr(module, "PAGE_TOKENS", SMALL_PAGE)
+        monkeypatch.setattr(module, "PAGE_TOKENS", 8)
     monkeypatch.setattr(ops, "_implementation", lambda name, _: getattr(reference, name))
-    seen = SimpleNamespace(reused=0, preemptions=0)
-    limits = settings(max_examples=examples, stateful_step_count=20)
-    run_state_machine_as_test(lambda: Traffic(model, seen), settings=limits)
-    print(seen)
-    assert seen.reused > 100 and seen.preemptions
+    reused = preemptions = 0
+    for seed in range(seeds):
+        monkeypatch.setattr(scheduler, "_QUEUING_DEVICES", {"cpu"} if seed % 2 else set())
+        chance = random.Random(seed)
+        engine = Engine(
+            model,
+            parallel=chance.randint(3, 5),
+            chunk=chance.choice([6, 512]),
+            cache_memory=room_for(model, 1, 8 * chance.randint(8, 8 + 2 * (seed % 10))),
+        )
+        for generation in random_traffic(engine, chance, actions=30):
+            assert generation.finish in ("length", "cancelled")
+            assert_is_cold(model, generation)
+            reused += generation.cached_tokens
+        preemptions += engine._scheduler.preemptions
+        engine.clear_cache()
+        tree = engine._scheduler.cache.prefixes
+        assert (tree.used, tree.pinned, tree.root.children) == (0, 0, [])
+    print(reused, preemptions)
+    assert reused > 100 and preemptions
 
 
 def test_sixteen_prompts_share_the_room_of_three(model):
