@@ -2,12 +2,11 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ailia_loaders.media import Media
 from ailia_py.chat import Content, Event, Message, Reasoning
-from ailia_py.engine import Generation
-from ailia_py.errors import ContextFullError
+from ailia_py.engine import Reply
 
 from .options import ModelOptions
 from .terminal import console, note, printable
@@ -16,16 +15,21 @@ __all__ = ["Conversation"]
 
 
 class Conversation:
-    def __init__(self, options: ModelOptions, system: str, max_tokens: int | None) -> None:
+    """Loads the model of `options`. `max_tokens` and the `stop` strings end each answer."""
+
+    def __init__(
+        self, options: ModelOptions, system: str, max_tokens: int | None, stop: Sequence[str] = ()
+    ) -> None:
         self.engine = options.engine()
         self.system = system
         self.history: list[Message] = []  # questions and answers, in pairs
         self.attached: list[Media] = []  # for the next question
-        self._options, self._max_tokens = options, max_tokens
+        self._options, self._max_tokens, self._stop = options, max_tokens, stop
         if options.thinking and not self.engine.chat.supports_thinking:
             note("This model has no way to think apart from its answer.")
 
     def attach(self, media: Media) -> None:
+        """Add `media` to the next question."""
         self._options.require_projector(self.engine).layout(media)  # refuses a kind it cannot take
         self.attached.append(media)
 
@@ -38,31 +42,30 @@ class Conversation:
         system = [Message("system", (self.system,), parse_special=True)] if self.system else []
         engine, options = self.engine, self._options
         prompt = engine.prompt([*system, *self.history, question], thinking=options.thinking)
-        parser, screen = engine.chat.parser(prompt), _Screen()
+        screen = _Screen()
 
         started = time.perf_counter()
-        generation = engine.submit(prompt, options.sampling(), max_tokens=self._max_tokens)
+        reply = engine.reply(
+            prompt, options.sampling(), max_tokens=self._max_tokens, stop=self._stop
+        )
         encoded, arrivals = time.perf_counter(), []
         try:
-            for token in engine.stream(generation):
-                arrivals.append(time.perf_counter())
-                screen.show(parser.feed(token))
-            screen.show(parser.finish())
+            for update in reply:
+                if update.token is not None:
+                    arrivals.append(time.perf_counter())
+                screen.show(update.events)
         finally:
-            engine.cancel(generation)
+            reply.cancel()
             if arrivals:
-                reply = parser.partial_reply()
-                self.history += [question, Message("assistant", reply.parts, reply.reasoning)]
+                answer = reply.message
+                self.history += [question, Message("assistant", answer.parts, answer.reasoning)]
             screen.end_line()
 
         arrivals = arrivals or [time.perf_counter()]
         speeds = [f"media: {encoded - started:.1f} s"] if media else []
-        speeds += _speeds(generation, arrivals[0] - encoded, arrivals[-1] - arrivals[0])
+        speeds += _speeds(reply, arrivals[0] - encoded, arrivals[-1] - arrivals[0])
         console(stderr=True).print(" | ".join(speeds), style="dim", soft_wrap=True)
-        if generation.finish == "context":
-            raise ContextFullError(
-                f"the answer was cut off: it filled {engine.n_ctx:,} tokens of context"
-            )
+        reply.raise_if_context_full()
 
 
 class _Screen:
@@ -93,16 +96,17 @@ class _Screen:
             print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def _speeds(generation: Generation, prefill_seconds: float, decode_seconds: float) -> list[str]:
-    new, count = len(generation.prompt.ids) - generation.cached_tokens, len(generation.tokens)
+def _speeds(reply: Reply, prefill_seconds: float, decode_seconds: float) -> list[str]:
+    usage, generation = reply.usage, reply.generation
+    new, count = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
     prompt = f"prompt: {new:,} tokens, {new / prefill_seconds:,.1f} tokens/s"
-    if generation.cached_tokens:
-        prompt += f", after {generation.cached_tokens:,} cached"
+    if usage.cached_tokens:
+        prompt += f", after {usage.cached_tokens:,} cached"
     answer = f"answer: {count:,} tokens"
     if decode_seconds:  # the first token came with the prompt
         answer += f", {(count - 1) / decode_seconds:,.1f} tokens/s"
     if generation.drafted:
         answer += f", {generation.accepted / generation.drafted:.0%} of drafts kept"
-    if generation.finish == "length":
+    if reply.finish == "length":
         answer += ", stopped by --max-tokens"
     return [prompt, answer]

@@ -30,6 +30,9 @@ def command(
     max_tokens: Annotated[
         int | None, Option(min=1, help="The longest answer, with its thinking.")
     ] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeatable.")
+    ] = None,
 ) -> None:
     """Answer a prompt on stdout, or chat when there is none."""
     chatting = prompt is None and sys.stdin.isatty()
@@ -44,7 +47,7 @@ def command(
 
     files = [("image", path) for path in image or ()] + [("audio", path) for path in audio or ()]
     media = [open_media(kind, local_path(path)) for kind, path in files]
-    conversation = Conversation(options, system, max_tokens)
+    conversation = Conversation(options, system, max_tokens, stop or ())
     for item in media:
         conversation.attach(item)
     if chatting:

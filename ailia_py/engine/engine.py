@@ -1,7 +1,7 @@
 """The one way from messages to tokens, which every front end takes."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,20 +16,29 @@ from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.projectors import Projector
 
 from .generation import Generation
+from .locks import device_lock
 from .media import MediaEncoder
+from .reply import Reply
 from .sampling import Sampler, Sampling
 from .scheduler import Scheduler
 from .speculation import MtpDrafter
+from .stop_strings import StopFilter
 from .threads import default_threads, usable_cores, using_threads
 
 __all__ = ["Engine"]
 
 
 class Engine:
-    """Generates up to `parallel` replies at once. Use it from one thread at a time.
+    """Generates replies with `model`, whose images and audio `projector` encodes.
 
-    `n_ctx` is the context of each reply; 0 means the model's own. `threads` 0 is automatic.
-    `chunk` is the most prompt tokens that one step takes.
+    Any thread may call it. Threads take turns a step at a time, and each step serves all of them.
+
+    `n_ctx`: the context of each reply, in tokens; 0 is the model's own.
+    `parallel`: how many replies are generated at once. Others wait in order of arrival.
+    `threads`: CPU threads; 0 is automatic.
+    `chat_template`: Jinja source, in place of the file's own.
+    `chunk`: the most prompt tokens that one step takes.
+    `cache_memory`: the KV cache's budget, in bytes or as "4GB"; None follows the free memory.
     """
 
     def __init__(
@@ -47,6 +56,7 @@ class Engine:
         if threads < 0 or chunk < 1:
             raise InvalidInputError("threads must not be negative, and chunk must be positive")
         self.model = model
+        self._lock = device_lock(model.device)
         self.chat = ChatFormat(model.tokenizer, chat_template)
         self.threads = min(threads, usable_cores()) or default_threads()
         self.parallel = parallel
@@ -67,8 +77,9 @@ class Engine:
                 f"{projector.width} wide, and {self.model.path.name} takes "
                 f"{self.model.config.width}"
             )
-        self._projector = projector
-        self._media.forget()
+        with self._lock:
+            self._projector = projector
+            self._media.forget()
 
     @property
     def assistant(self) -> Gemma4Assistant | None:
@@ -76,24 +87,31 @@ class Engine:
         return drafter.assistant if isinstance(drafter, MtpDrafter) else None
 
     def load_assistant(self, source: str | os.PathLike[str], n_draft: int = 3) -> None:
-        """Turn on speculative decoding with a `gemma4-assistant` file."""
-        if self.assistant is not None:
-            raise StateError("an MTP assistant is already open")
-        if n_draft < 1:
-            raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
-        with using_threads(self.threads), torch.inference_mode(False):
-            assistant = Gemma4Assistant(GGUFFile(resolve_model(source)), self.model).eval()
-        self._scheduler.drafter = MtpDrafter(assistant, n_draft)
+        """Turn on speculative decoding: the `gemma4-assistant` file `source` drafts for the model.
+
+        It drafts `n_draft` tokens a step.
+        """
+        with self._lock:
+            if self.assistant is not None:
+                raise StateError("an MTP assistant is already open")
+            if n_draft < 1:
+                raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
+            with using_threads(self.threads), torch.inference_mode(False):
+                assistant = Gemma4Assistant(GGUFFile(resolve_model(source)), self.model).eval()
+            self._scheduler.drafter = MtpDrafter(assistant, n_draft)
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool = False
     ) -> Prompt:
-        """Render and tokenize. Runs no module, so any thread may call it."""
-        layout = None if self.projector is None else self.projector.layout
+        """Render and tokenize `messages`, offering `tools`, with `thinking` on or off.
+
+        It runs no module, so it does not wait for its turn.
+        """
+        layout = None if (projector := self.projector) is None else projector.layout
         return self.chat.prompt(messages, tools, thinking, layout)
 
     def check(self, prompt: Prompt, sampling: Sampling) -> None:
-        """Raise what `submit` would raise before it encodes anything."""
+        """Raise what `submit` would raise for `prompt` and `sampling` before it encodes media."""
         if len(prompt.ids) >= self.n_ctx:
             raise ContextFullError(
                 f"the prompt has {len(prompt.ids):,} tokens; a context of {self.n_ctx:,} "
@@ -108,6 +126,31 @@ class Engine:
         if bad := [token for token in sampling.logit_bias if not 0 <= token < size]:
             raise InvalidInputError(f"logit_bias: {bad[0]} is not in the vocabulary of {size:,}")
 
+    def reply(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Iterable[str] = (),
+        constraint: Constraint | None = None,
+        top_logprobs: int | None = None,
+    ) -> Reply:
+        """`submit`, read as text, thoughts and tool calls. Nothing is generated until it is read.
+
+        `stop` is one string or several: the content ends before the first that it spells. The
+        other arguments are those of `submit`.
+        """
+        stops = StopFilter(stop).stops  # a bad one must leave nothing queued
+        generation = self.submit(
+            prompt,
+            sampling,
+            max_tokens=max_tokens,
+            constraint=constraint,
+            top_logprobs=top_logprobs,
+        )
+        return Reply(self, generation, stops)
+
     def submit(
         self,
         prompt: Prompt,
@@ -118,9 +161,13 @@ class Engine:
         stop_ids: Collection[int] | None = None,
         top_logprobs: int | None = None,
     ) -> Generation:
-        """Encode the prompt's media and queue its reply. Prefill waits for `step`.
+        """Encode the media of `prompt` and queue its reply. Prefill waits for `step`.
 
-        By default tool calls are held to their schemas, and the file's stop tokens end the reply.
+        `sampling`: how tokens are drawn; by default as ailia does.
+        `max_tokens`: the longest reply; None is the rest of the context.
+        `constraint`: from `chat.constraint`; by default tool calls are held to their schemas.
+        `stop_ids`: the tokens that end the reply; by default the file's own.
+        `top_logprobs`: record each token's log-probability, and so many of the likeliest.
         """
         sampling = sampling or Sampling()
         self.check(prompt, sampling)
@@ -130,29 +177,31 @@ class Engine:
             raise InvalidInputError(f"max_tokens must not be negative, but is {max_tokens}")
         if constraint is None and prompt.tools:
             constraint = self.chat.constraint(prompt)
-        with self._computing():
-            media = self._media.encode(prompt, self.projector)
         stop_ids = self.model.tokenizer.stop_ids if stop_ids is None else stop_ids
-        generation = Generation(
-            prompt,
-            media,
-            Sampler(sampling),
-            constraint,
-            stop_ids,
-            max_tokens,
-            self.n_ctx,
-            top_logprobs,
-        )
-        self._scheduler.waiting.append(generation)
+        with self._computing():
+            generation = Generation(
+                prompt,
+                self._media.encode(prompt, self.projector),
+                Sampler(sampling),
+                constraint,
+                stop_ids,
+                max_tokens,
+                self.n_ctx,
+                top_logprobs,
+            )
+            self._scheduler.waiting.append(generation)
         return generation
 
     @property
     def running(self) -> list[Generation]:
+        """The replies that have a slot."""
         return self._scheduler.running
 
     @property
     def waiting(self) -> list[Generation]:
-        return [each for each in self._scheduler.waiting if each.finish is None]
+        """The replies that wait for a slot, or for room in the cache."""
+        queue = list(self._scheduler.waiting)  # copied at once: another thread may be stepping
+        return [each for each in queue if each.finish is None]
 
     def warm_up(self) -> None:
         """On a GPU, compile and capture the steps that text replies take, so that none waits.
@@ -165,30 +214,40 @@ class Engine:
     def step(self) -> None:
         """One forward pass: a token for each decoding reply, and a chunk of waiting prompts.
 
-        If it raises, the replies that were running are cancelled and the engine stays usable.
+        If it raises, the replies that were running are cancelled, their readers get a
+        `StateError`, and the engine stays usable.
         """
-        try:
-            with self._computing():
+        with self._computing():
+            try:
                 self._scheduler.step()
-        except BaseException:
-            for generation in self.running:
-                self.cancel(generation)
-            raise
+            except BaseException as error:
+                cause = f"the reply was cancelled, because its step raised {error!r:.200}"
+                for generation in self.running:
+                    generation.end("cancelled", StateError(cause))
+                raise
 
     def cancel(self, generation: Generation) -> None:
-        """End a reply and free its slot. What it has cached stays for the next prompt."""
-        generation.finish = generation.finish or "cancelled"
+        """End `generation` and free its slot. What it has cached stays for the next prompt.
+
+        It does not wait for a step, which may still add its token.
+        """
+        generation.end("cancelled")
+
+    def wait_for_token(self, generation: Generation, index: int) -> bool:
+        """Step until `generation` has token number `index`, or has ended. Whether it has it."""
+        while generation.finish is None and len(generation.tokens) <= index:
+            with self._lock:  # the step of the thread before may have been enough
+                if generation.finish is None and len(generation.tokens) <= index:
+                    self.step()
+        return index < len(generation.tokens)
 
     def stream(self, generation: Generation) -> Iterator[int]:
-        """The reply's tokens, stepping as needed. Closing the iterator cancels the reply."""
-        delivered = 0
+        """The token ids of `generation`, stepping as needed. Closing the iterator cancels it."""
+        index = 0
         try:
-            while delivered < len(generation.tokens) or generation.finish is None:
-                if delivered == len(generation.tokens):
-                    self.step()
-                    continue
-                delivered += 1
-                yield generation.tokens[delivered - 1]
+            while self.wait_for_token(generation, index):
+                yield generation.tokens[index]
+                index += 1
             if generation.error is not None:
                 raise generation.error
         finally:
@@ -196,10 +255,11 @@ class Engine:
 
     def clear_cache(self) -> None:
         """Forget every prefix and every encoded image or sound."""
-        self._scheduler.clear()
-        self._media.forget()
+        with self._lock:
+            self._scheduler.clear()
+            self._media.forget()
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with using_threads(self.threads), torch.inference_mode(False), torch.no_grad():
+        with self._lock, using_threads(self.threads), torch.inference_mode(False), torch.no_grad():
             yield

@@ -1,4 +1,4 @@
-"""One reply in the making."""
+"""One sequence as the scheduler sees it: its tokens, its sampler and its limits."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
@@ -76,6 +76,12 @@ class Generation:
         room = self._n_ctx - len(self.sequence)
         return room if self._max_tokens is None else min(room, self._max_tokens - len(self.tokens))
 
+    def end(self, finish: Finish, error: AiliaError | None = None) -> None:
+        """Give it this `finish`, and an `error` for its reader, unless it has already ended."""
+        if self.finish is None:
+            self.error = error  # first: a reader on another thread looks once it sees `finish`
+            self.finish = finish
+
     def inputs(self, start: int, stop: int) -> tuple[list[int], Tensor | None]:
         """A stretch of the sequence as ids, and the embeddings of the media in it."""
         pieces = [
@@ -133,7 +139,7 @@ class Generation:
         try:
             yield
         except AiliaError as error:
-            self.finish, self.error = "error", error
+            self.end("error", error)
 
     def _distribution(self, logits: Tensor) -> Distribution:
         allowed = None if self._constraint is None else self._constraint.allowed()
@@ -141,7 +147,7 @@ class Generation:
 
     def _commit(self, token: int, logits: Tensor | None) -> None:
         if token in self._stop_ids:
-            self.finish = "stop"
+            self.end("stop")
             return
         if self._constraint is not None:
             self._constraint.accept(token)
@@ -154,4 +160,4 @@ class Generation:
         self.sequence.append(token)
         self.tokens.append(token)
         if self.room <= 0:
-            self.finish = "length" if len(self.tokens) == self._max_tokens else "context"
+            self.end("length" if len(self.tokens) == self._max_tokens else "context")

@@ -20,7 +20,7 @@ class Encoded(NamedTuple):
 
 
 class MediaEncoder:
-    """Knows media by content, and remembers that of the last few prompts."""
+    """Knows media by content, and remembers that of the last `prompts` prompts."""
 
     def __init__(self, prompts: int) -> None:
         self._recent: deque[dict[object, Encoded]] = deque(maxlen=prompts)
@@ -31,6 +31,7 @@ class MediaEncoder:
         self._recent.clear()
 
     def encode(self, prompt: Prompt, projector: Projector | None) -> list[Encoded]:
+        """The embeddings of each media item of `prompt`; `projector` computes the new ones."""
         if not prompt.media:
             self._recent.append({})
             return []

@@ -1,10 +1,8 @@
 """Logits to a token: top-k, top-p, temperature, draw. The vocabulary is never sorted."""
 
-import math
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,36 +12,15 @@ from torch import Tensor
 
 from ailia_kernels import ops
 from ailia_kernels.reference import MOST_CANDIDATES
-from ailia_py.errors import BrokenFileError, InvalidInputError
+from ailia_py.errors import BrokenFileError
 
+from .sampling_params import Sampling
 from .transfer import send
 
 __all__ = ["Distribution", "Sampler", "Sampling", "drawn", "largest"]
 
-_COLDEST = 1e-30  # a temperature that float32 can still divide by
-_SHELF = 64  # logits whose maximum stands for them in the first round of `largest`
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The defaults are ailia's. A temperature of 0 or less is greedy; top_k 0 is no limit."""
-
-    top_k: int = 40
-    top_p: float = 0.9
-    temperature: float = 0.4
-    seed: int | None = 1234  # None for a new random stream
-    presence_penalty: float = 0.0  # both count generated tokens, as OpenAI's do
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.top_k, int) or self.top_k < 0:
-            raise InvalidInputError(f"top_k must be a whole number of 0 or more, not {self.top_k}")
-        if not 0 <= self.top_p <= 1:
-            raise InvalidInputError(f"top_p must be from 0 to 1, not {self.top_p}")
-        numbers = self.temperature, self.presence_penalty, self.frequency_penalty
-        if not all(map(math.isfinite, (*numbers, *self.logit_bias.values()))):
-            raise InvalidInputError("temperature, penalties and biases must be finite")
+_MIN_TEMPERATURE = 1e-30  # the lowest that float32 can still divide by
+_GROUP = 64  # logits whose maximum stands for them in the first round of `largest`
 
 
 class Distribution(NamedTuple):
@@ -55,14 +32,14 @@ class Distribution(NamedTuple):
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`logits.topk(count)`, which can only lie on the `count` shelves with the highest maxima."""
-    if len(logits) % _SHELF or count * _SHELF * 4 > len(logits):
+    """`logits.topk(count)`, which can only lie in the `count` groups with the highest maxima."""
+    if len(logits) % _GROUP or count * _GROUP * 4 > len(logits):
         values, ids = logits.topk(min(count, len(logits)))
         return values, ids
-    shelves = logits.view(-1, _SHELF)
-    best = shelves.amax(1).topk(count, sorted=False).indices
-    values, places = shelves.index_select(0, best).view(-1).topk(count)
-    return values, best[places // _SHELF] * _SHELF + places % _SHELF
+    groups = logits.view(-1, _GROUP)
+    best = groups.amax(1).topk(count, sorted=False).indices
+    values, indices = groups.index_select(0, best).view(-1).topk(count)
+    return values, best[indices // _GROUP] * _GROUP + indices % _GROUP
 
 
 def drawn(token: int) -> int:
@@ -84,9 +61,11 @@ class Sampler:
         return self.draw(self.distribution(logits, allowed))
 
     def accept(self, token: int) -> None:
+        """Count a committed `token`, for the penalties."""
         self._counts[token] += 1
 
     def distribution(self, logits: Tensor, allowed: Tensor | None = None) -> Distribution:
+        """What a token is drawn from, given `logits` [vocabulary] and a mask of `allowed` ids."""
         return self._truncated(self._adjusted([self], logits[None], [allowed])[0])
 
     @staticmethod
@@ -99,7 +78,7 @@ class Sampler:
             sampling = sampler.sampling
             top_k = sampling.top_k if sampling.temperature > 0 else 1
             if 0 < top_k <= MOST_CANDIDATES:
-                temperature = max(sampling.temperature, _COLDEST)
+                temperature = max(sampling.temperature, _MIN_TEMPERATURE)
                 settings.append((top_k, sampling.top_p, temperature, sampler._random.random()))
             else:
                 settings.append((1, 1, 1, 0))
@@ -112,6 +91,7 @@ class Sampler:
         return tokens
 
     def draw(self, distribution: Distribution) -> int:
+        """A token id from `distribution`. Waits for the device."""
         return drawn(int(self.pick(distribution)))
 
     def pick(self, distribution: Distribution) -> Tensor:
@@ -144,9 +124,9 @@ class Sampler:
         if changes or masked:
             logits = logits.clone(memory_format=torch.contiguous_format)
         if changes:
-            places = send(torch.tensor(list(changes)), device)
+            indices = send(torch.tensor(list(changes)), device)
             amounts = send(torch.tensor(list(changes.values()), dtype=logits.dtype), device)
-            logits.view(-1).index_add_(0, places, amounts)
+            logits.view(-1).index_add_(0, indices, amounts)
         for row, mask in masked:
             logits[row].masked_fill_(~send(mask, device), -torch.inf)
         return logits
@@ -164,7 +144,9 @@ class Sampler:
             values, ids = largest(logits, 1)
             return Distribution(ids, values.softmax(0))
         values, ids = self._candidates(logits)
-        return Distribution(ids, ((values - values.max()) / max(temperature, _COLDEST)).softmax(0))
+        return Distribution(
+            ids, ((values - values.max()) / max(temperature, _MIN_TEMPERATURE)).softmax(0)
+        )
 
     def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         top_k, top_p = self.sampling.top_k, self.sampling.top_p

@@ -1,12 +1,13 @@
 """One reply from a loaded model, with whatever hooks and adapters it has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ailia_py.chat import Content, Event, Message
+from ailia_py.chat import Message
 from ailia_py.engine import Engine, Generation, Sampling
+from ailia_py.engine import Reply as EngineReply
 from ailia_py.engine.generation import Finish
 from ailia_py.models import Decoder
 from ailia_py.projectors import Projector
@@ -19,10 +20,11 @@ __all__ = ["Reply", "generate"]
 class Reply:
     """A reply so far. Iterating goes on with it, and yields the text that each token adds."""
 
-    def __init__(self, engine: Engine, generation: Generation) -> None:
-        self._generation = generation
-        self._parser = engine.chat.parser(generation.prompt)
-        self._texts = self._run(engine)
+    def __init__(
+        self, engine: Engine, generation: Generation, stop: str | Iterable[str] = ()
+    ) -> None:
+        self._reply = EngineReply(engine, generation, stop)
+        self._texts = (each.text for each in self._reply if each.finish is None or each.text)
 
     def __iter__(self) -> Iterator[str]:
         return self._texts
@@ -30,12 +32,12 @@ class Reply:
     @property
     def ids(self) -> list[int]:
         """The generated tokens, without the stop token."""
-        return self._generation.tokens
+        return self._reply.tokens
 
     @property
     def message(self) -> Message:
         """With the thought and the tool calls, ready to be added to the history."""
-        return self._parser.partial_reply()
+        return self._reply.message
 
     @property
     def text(self) -> str:
@@ -44,16 +46,10 @@ class Reply:
     @property
     def finish(self) -> Finish | None:
         """Why it ended: "stop", "length" or "context". None until then."""
-        return self._generation.finish
+        return self._reply.finish or self._reply.generation.finish
 
     def __repr__(self) -> str:
         return f"Reply(text={self.text!r}, finish={self.finish!r})"
-
-    def _run(self, engine: Engine) -> Iterator[str]:
-        for token in engine.stream(self._generation):
-            yield _content(self._parser.feed(token))
-        if held := _content(self._parser.finish()):
-            yield held
 
 
 def generate(
@@ -62,14 +58,22 @@ def generate(
     projector: Projector | None = None,
     *,
     max_tokens: int | None = 256,
+    stop: str | Iterable[str] = (),
     sampling: Sampling | None = None,
     tools: Sequence[Any] = (),
     thinking: bool = False,
     stream: bool = False,
 ) -> Reply:
-    """Answer a list of messages, or continue a text or token ids. Greedy unless told otherwise.
+    """Let `model` answer a `prompt` of messages, or continue one that is a text or token ids.
 
-    With `stream`, no token is generated until the reply is iterated over.
+    Several threads may call it on one model; they take turns a step at a time.
+
+    `projector`: encodes the images and audio in the messages.
+    `max_tokens`: the longest reply; None is the rest of the context.
+    `stop`: one string or several. The text ends before the first that it spells.
+    `sampling`: how tokens are drawn; greedy by default.
+    `tools`, `thinking`: OpenAI-style tool definitions, and whether the model may think first.
+    `stream`: generate no token until the reply is iterated over.
     """
     engine = Engine(model, projector, threads=torch.get_num_threads())
     generation = engine.submit(
@@ -77,11 +81,7 @@ def generate(
         sampling or Sampling(temperature=0),
         max_tokens=max_tokens,
     )
-    reply = Reply(engine, generation)
+    reply = Reply(engine, generation, stop)
     if not stream:
         list(reply)
     return reply
-
-
-def _content(events: list[Event]) -> str:
-    return "".join(event.text for event in events if isinstance(event, Content))

@@ -40,7 +40,6 @@ class Job:
 
     running: dict[Choice, Generation] = field(default_factory=dict)
     _started: int = 0
-    _cached_tokens: int = 0
     _announced: int = 0  # of the deltas
     _next_wake: float = 0
 
@@ -67,15 +66,11 @@ class Job:
     def collect(self, engine: Engine) -> None:
         """Read what the engine's last step has added."""
         for choice, generation in list(self.running.items()):
-            if generation.error is not None:
-                raise generation.error
             if generation.tokens and self.first_token_time is None:
                 self.first_token_time = time.monotonic()
             self.deltas += choice.read(generation)
             if choice.finish:
-                engine.cancel(self.running.pop(choice))
-                if choice.index % self.request.n == 0:
-                    self._cached_tokens += generation.cached_tokens
+                del self.running[choice]
         if not self.running and self._started == len(self.choices):
             self.end(engine)
         elif len(self.deltas) > self._announced and (now := time.monotonic()) >= self._next_wake:
@@ -93,13 +88,14 @@ class Job:
         """As OpenAI counts it: each prompt once, however many choices it has."""
         firsts = self.choices[: self._started : self.request.n]
         prompt = sum(len(choice.prompt.ids) for choice in firsts)
+        cached = sum(choice.usage.cached_tokens for choice in firsts)
         completion = sum(choice.tokens for choice in self.choices)
         reasoning = sum(choice.reasoning_tokens for choice in self.choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from ailia_py.chat import Constraint, Prompt, parse_response_format, parse_tools
 from ailia_py.engine import Engine, Sampling
+from ailia_py.engine.stop_strings import StopFilter
 from ailia_py.errors import ContextFullError
 
-from .choice import Choice, StopFilter
+from .choice import Choice
 from .errors import ApiError, blaming
 from .job import Job
 from .messages import read_messages

@@ -8,8 +8,9 @@ from typing import Any
 
 from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.chat import CallStart, Content, Reasoning, fold
+from ailia_py.engine.reply import Scored
 
-from .choice import Delta, Scored
+from .choice import Delta
 
 __all__ = ["ChatShape", "Json", "Shape", "TextShape"]
 

@@ -62,10 +62,17 @@ def run_tools(
     sampling: Sampling | None = None,
     thinking: bool = False,
 ) -> History:
-    """The JSON history, extended by calls, their results and, last, the model's answer.
+    """Let `model` call `functions` until it answers `messages`, a JSON history or one question.
 
-    `messages` is such a history or one question. A limit raises `ToolLoopError`.
-    docs/tools.md describes each argument.
+    Returns the history, extended by calls, their results and, last, the answer. A limit raises
+    `ToolLoopError`.
+
+    `approve`: gets each `ToolRequest`; the call runs only if it returns true.
+    `max_rounds`, `max_tokens`: the most replies, and the most tokens in each.
+    `max_result_length`: a longer result is cut to this many characters.
+    `timeout`, `call_timeout`: seconds for the whole loop, and for one function.
+    `run_id`: the seed of call ids, so that a retried run repeats them.
+    `sampling`, `thinking`: how tokens are drawn, and whether the model may think first.
     """
     limits = max_rounds, max_tokens, max_result_length, timeout, call_timeout
     if not all(limit is None or limit > 0 for limit in limits):
@@ -136,25 +143,21 @@ def _whole_reply(
     deadline: float,
 ) -> Message:
     """Only a reply that the model itself ended is read, so no unfinished call can run."""
-    generation = engine.submit(prompt, sampling, max_tokens=max_tokens)
+    reply = engine.reply(prompt, sampling, max_tokens=max_tokens)
     try:
-        while generation.finish is None:
+        while reply.finish is None:  # a step at a time, so that a long prefill can time out
             if time.monotonic() > deadline:
                 raise ToolLoopError("the time limit passed before the model answered", "time")
             engine.step()
+            reply.poll()
     finally:
-        engine.cancel(generation)
-    if generation.finish == "length":
+        reply.cancel()
+    reply.raise_if_context_full()
+    if reply.finish == "length":
         raise ToolLoopError(f"a reply reached the limit of {max_tokens} tokens", "length")
-    if generation.finish == "context":
-        raise ContextFullError(f"a reply filled the context of {engine.n_ctx:,} tokens")
-    if generation.finish != "stop":
-        raise generation.error or ToolLoopError("the reply was cancelled")
-    parser = engine.chat.parser(prompt)
-    for token in generation.tokens:
-        parser.feed(token)
-    parser.finish()
-    return parser.reply()
+    if reply.finish != "stop":
+        raise ToolLoopError("the reply was cancelled")
+    return reply.checked_message()
 
 
 def _identified(

@@ -1,0 +1,36 @@
+"""The settings of a sampler. They are checked, and can be passed around, without PyTorch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ailia_py.errors import InvalidInputError
+
+__all__ = ["Sampling"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each token is drawn. The defaults are ailia's.
+
+    `top_k` keeps that many tokens (0 is all), and `top_p` the likeliest of those that hold that
+    much probability. A `temperature` of 0 or less is greedy. `logit_bias` maps token ids to amounts
+    that are added to their logits.
+    """
+
+    top_k: int = 40
+    top_p: float = 0.9
+    temperature: float = 0.4
+    seed: int | None = 1234  # None for a new random stream
+    presence_penalty: float = 0.0  # both count generated tokens, as OpenAI's do
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.top_k, int) or self.top_k < 0:
+            raise InvalidInputError(f"top_k must be a whole number of 0 or more, not {self.top_k}")
+        if not 0 <= self.top_p <= 1:
+            raise InvalidInputError(f"top_p must be from 0 to 1, not {self.top_p}")
+        numbers = self.temperature, self.presence_penalty, self.frequency_penalty
+        if not all(map(math.isfinite, (*numbers, *self.logit_bias.values()))):
+            raise InvalidInputError("temperature, penalties and biases must be finite")
