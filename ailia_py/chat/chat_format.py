@@ -64,7 +64,10 @@ class ChatFormat:
         thinking: bool = False,
         layout: Layout | None = None,
     ) -> Prompt:
-        """The prompt for the next reply. `layout` is the projector's, if one is open."""
+        """The prompt for the reply to `messages`, offering `tools`, with `thinking` on or off.
+
+        `layout` is the projector's, if one is open.
+        """
         if not messages:
             raise InvalidInputError("messages must not be empty")
         self.check_tools(tools)
@@ -96,7 +99,10 @@ class ChatFormat:
         return Prompt(ids, placed, tuple(tools), thinking, self.format.opens_thought(text))
 
     def raw_prompt(self, source: str | Sequence[int], add_bos: bool = True) -> Prompt:
-        """A prompt to be continued, without the template. Spellings of special tokens count."""
+        """`source`, a text or ids, to be continued without the template.
+
+        Spellings of special tokens count. `add_bos` puts BOS first if the model wants one.
+        """
         if isinstance(source, str):
             ids = self.tokenizer.encode(checked_text(source, "the prompt"))
         else:
@@ -121,7 +127,11 @@ class ChatFormat:
         parallel_calls: bool = True,
         response_format: ResponseFormat | None = None,
     ) -> Constraint:
-        """A new constraint for one reply to `prompt`. `tool_choice` is written as for OpenAI."""
+        """A new constraint for one reply to `prompt`.
+
+        `tool_choice` is written as for OpenAI. Without `parallel_calls`, a reply has at most one
+        call. `response_format` holds the answer to a JSON schema.
+        """
         return Constraint(self._grammars, prompt, tool_choice, parallel_calls, response_format)
 
     def _extend(self, ids: list[int], text: str) -> None:

@@ -26,6 +26,7 @@ _KINDS = {
 
 
 def kind_of(value: object) -> str:
+    """What JSON calls the type of `value`, for an error message."""
     return _KINDS.get(type(value), f"a {type(value).__name__}")
 
 
@@ -52,6 +53,7 @@ def field(owner: Mapping[str, Any], key: str, kind: type, where: str, required: 
 
 
 def load_json(text: str, where: str) -> Any:
+    """Parse `text`. Errors call it `where`."""
     if len(text) > MAX_JSON_LENGTH:
         raise InvalidInputError(f"{where} is longer than {MAX_JSON_LENGTH:,} characters")
 

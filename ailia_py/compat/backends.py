@@ -3,8 +3,6 @@
 import platform
 from typing import NamedTuple, NoReturn
 
-import torch
-
 from ailia_py.errors import InvalidInputError, UnsupportedError
 
 __all__ = ["Backend", "backend_at", "list_backends", "refuse_qnn"]
@@ -17,6 +15,8 @@ class Backend(NamedTuple):
 
 
 def list_backends() -> list[Backend]:
+    import torch  # here, so that a handle can be made without it
+
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     gpus = range(torch.cuda.device_count())
     return [
@@ -26,6 +26,7 @@ def list_backends() -> list[Backend]:
 
 
 def backend_at(index: int) -> Backend:
+    """Entry `index` of `list_backends`."""
     backends = list_backends()
     if not 0 <= index < len(backends):
         raise InvalidInputError(f"there is no backend {index}; the last is {len(backends) - 1}")

@@ -1,21 +1,26 @@
 """`AiliaLLM`: the vendor's Python class, with the same methods, defaults and errors."""
 
+from __future__ import annotations
+
 import codecs
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import index as whole
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ailia_py.compat.backends import list_backends, refuse_qnn
 from ailia_py.compat.message_structs import StructMedia, StructMessage
 from ailia_py.compat.session import FilePath, Session
 from ailia_py.compat.status import AiliaLLMError, Status
-from ailia_py.engine import Engine, Sampling
-from ailia_py.models import Decoder
-from ailia_py.models.gemma4_assistant import Gemma4Assistant
-from ailia_py.models.weights import WeightMode
-from ailia_py.projectors import Projector
+from ailia_py.engine import Sampling
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Engine
+    from ailia_py.models import Decoder
+    from ailia_py.models.gemma4_assistant import Gemma4Assistant
+    from ailia_py.models.weights import WeightMode
+    from ailia_py.projectors import Projector
 
 __all__ = ["AiliaLLM"]
 
@@ -23,7 +28,11 @@ _CLOSED = "this AiliaLLM is closed"
 
 
 class AiliaLLM:
-    """A model, its options and one reply at a time. A failing call raises `AiliaLLMError`."""
+    """A model, its options and one reply at a time. A failing call raises `AiliaLLMError`.
+
+    Calls from several threads run one after another. A new prompt replaces the reply in progress,
+    whose generator then raises `AILIA_LLM_STATUS_INVALID_STATE`.
+    """
 
     _session: Session | None = None  # once closed
 
@@ -49,6 +58,7 @@ class AiliaLLM:
 
     @staticmethod
     def get_backend_list() -> list[dict[str, Any]]:
+        """The CPU, then each CUDA device, with the `idx` that `set_backend` takes."""
         return [
             {"backend_name": backend.name, "device_name": backend.description, "idx": index}
             for index, backend in enumerate(list_backends())
@@ -56,15 +66,18 @@ class AiliaLLM:
 
     @staticmethod
     def get_qnn_model_name() -> str:
+        """Raises `AILIA_LLM_STATUS_UNIMPLEMENTED`: there is no QNN backend."""
         with Session().reporting():
             refuse_qnn()
 
     def set_backend(self, index: int) -> None:
+        """Before `open`: compute on entry `index` of `get_backend_list`."""
         index = whole(index)
         with self._call() as session:
             session.set_backend(index)
 
     def set_num_threads(self, n_threads: int) -> None:
+        """Before `open`: compute on `n_threads` CPU threads; 0 is automatic."""
         _check_range("n_threads", n_threads, 0, 2**31 - 1)
         with self._call() as session:
             session.set_threads(n_threads)
@@ -77,12 +90,17 @@ class AiliaLLM:
         weights: WeightMode = "packed",
         chat_template: str | None = None,
     ) -> None:
-        """Open a GGUF file, in place of any model, projector and assistant that are open."""
+        """Open the GGUF file `model_path`, in place of any model, projector and assistant.
+
+        `n_ctx` is the context in tokens; 0 is the model's own. `weights` is "packed", "float32" or
+        "bfloat16". `chat_template` is Jinja source that replaces the file's own.
+        """
         n_ctx = whole(n_ctx)
         with self._call(lasting=True) as session:
             session.open_model(model_path, n_ctx, weights, chat_template)
 
     def open_mtp_model(self, model_path: FilePath, n_draft: int) -> None:
+        """Before a prompt: let the assistant at `model_path` draft `n_draft` tokens a step."""
         _check_range("n_draft", n_draft, 1, 2**32 - 1)
         with self._call(lasting=True) as session:
             session.open_assistant(model_path, n_draft)
@@ -90,21 +108,27 @@ class AiliaLLM:
     def open_multimodal_projector(
         self, mmproj_path: FilePath, *, image_tokens: int | None = None
     ) -> None:
-        """`image_tokens` sizes every image to at most that many embeddings."""
+        """Open the image and audio encoders in the GGUF file `mmproj_path`.
+
+        `image_tokens` sizes every image to at most that many embeddings.
+        """
         if image_tokens is not None:
             _check_range("image_tokens", image_tokens, 1, 2**31 - 1)
         with self._call(lasting=True) as session:
             session.open_projector(mmproj_path, image_tokens)
 
     def get_multimodal_capabilities(self) -> dict[str, bool]:
+        """Whether the open projector takes `vision` and `audio`."""
         with self._call() as session:
-            return {"vision": session.projector.has_vision, "audio": session.projector.has_audio}
+            return session.capabilities._asdict()
 
     def set_thinking(self, enable: object) -> None:
+        """From the next prompt, let the model think before it answers if `enable` is true."""
         with self._call() as session:
             session.set_thinking(bool(enable))
 
     def set_tools(self, tools: Sequence[Mapping[str, Any]] | None) -> None:
+        """From the next prompt, offer these OpenAI-style `tools`; anything false clears them."""
         with self._call() as session:
             session.set_tools(tools or None)
 
@@ -116,7 +140,11 @@ class AiliaLLM:
         temp: float = 0.4,
         dist: int = 1234,
     ) -> Iterator[str]:
-        """The reply to messages with `role`, `content` and `media_data`, a token at a time."""
+        """The reply to `prompts` (with `role`, `content` and `media_data`), a token at a time.
+
+        Each token is drawn from the `top_k` likeliest (0 is all) that hold `top_p` of the
+        probability, at temperature `temp` (0 is greedy). `dist` is the seed.
+        """
         structs = [_struct(message) for message in prompts]
         if any(struct.media for struct in structs) and not self._open_session().has_projector:
             raise RuntimeError("media_data needs a projector: call open_multimodal_projector first")
@@ -130,7 +158,7 @@ class AiliaLLM:
         temp: float = 0.4,
         dist: int = 1234,
     ) -> Iterator[str]:
-        """The reply to a JSON history, which may hold media parts, tool calls and results."""
+        """`generate` for a JSON history: `messages` may hold media parts, calls and results."""
         return self._stream(Session.set_prompt_json, messages, top_k, top_p, temp, dist)
 
     def get_response_json(self) -> dict[str, Any]:
@@ -143,19 +171,26 @@ class AiliaLLM:
         return self._context_full
 
     def token_count(self, text: str) -> int:
+        """The tokens in `text`, without BOS."""
         with self._call() as session:
             return session.token_count(text)
 
     def prompt_token_count(self) -> int:
+        """The tokens of the latest prompt, with its template, BOS and media."""
         with self._call() as session:
             return session.prompt_token_count()
 
     def generated_token_count(self) -> int:
+        """The tokens that the latest reply has delivered, without its stop token."""
         with self._call() as session:
             return session.generated_token_count()
 
     def get_error_detail(self) -> str:
-        return _CLOSED if self._session is None else self._session.error_detail
+        """Why the latest call failed; empty if it did not."""
+        if (session := self._session) is None:
+            return _CLOSED
+        with session.lock:
+            return session.error_detail
 
     @property
     def engine(self) -> Engine:
@@ -176,9 +211,9 @@ class AiliaLLM:
         return self.engine.assistant
 
     def _open_session(self) -> Session:
-        if self._session is None:
+        if (session := self._session) is None:
             raise AiliaLLMError(_CLOSED, Status.INVALID_ARGUMENT)
-        return self._session
+        return session
 
     def _call(self, lasting: bool = False) -> AbstractContextManager[Session]:
         return self._open_session().reporting(lasting)
@@ -193,16 +228,17 @@ class AiliaLLM:
         dist: int,
     ) -> Iterator[str]:
         settings = whole(top_k), float(top_p), float(temp), whole(dist)
-        with self._call() as session:
-            session.sampling = Sampling(*settings)
-        self._context_full = False
+        with self._call():
+            sampling = Sampling(*settings)
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         try:
             with self._call(lasting=True) as session:
+                session.sampling, self._context_full = sampling, False
                 set_prompt(session, messages)
+                prompt_number = session.prompt_number
             while True:
                 with self._call(lasting=True) as session:
-                    if session.generate():
+                    if session.generate(prompt_number):
                         return
                     delta = session.delta()
                 yield decoder.decode(delta)

@@ -26,6 +26,7 @@ class StructMessage(NamedTuple):
 
 
 def messages_from_structs(structs: Sequence[StructMessage]) -> list[Message]:
+    """Check the history in `structs`, and open its media."""
     if len(structs) > MAX_MESSAGES:
         raise InvalidInputError(f"messages has more than {MAX_MESSAGES:,} entries")
     messages = []

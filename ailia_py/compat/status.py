@@ -65,6 +65,7 @@ class AiliaLLMError(RuntimeError):
 
 
 def status_of(error: BaseException) -> Status:
+    """The status that ailia's functions return for `error`."""
     if _is_out_of_memory(error) or _is_out_of_memory(error.__cause__):
         return Status.MEMORY_INSUFFICIENT
     if isinstance(error, RuntimeError) and "can't start new thread" in str(error):

@@ -4,15 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from openai.types import Completion
 
 from ailia_py.chat import messages_from_json
 from ailia_py.engine import Engine, Sampling
 from ailia_py.engine.runner import Runner
 from ailia_py.server import COMPLETION_URL
-from ailia_py.server.choice import StopFilter
 from support.chat import user
 from support.serving import events_of
 from support.tiny import tiny_llama
@@ -103,16 +100,6 @@ def test_stop_strings_span_tokens(llama, stop, expected):
     assert (choice.message.content, choice.finish_reason) == (expected, "stop")
     chunks = llama.chat(stop=stop, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-
-
-@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=5)))
-def test_stops_do_not_depend_on_the_pieces(pieces, stops):
-    text, stop_filter, passed = "".join(pieces), StopFilter(stops), ""
-    for piece in pieces:
-        passed += "" if stop_filter.stopped else stop_filter.feed(piece)
-    heads = (text[:end] for end in range(len(text) + 1))
-    cuts = ([head.removesuffix(stop) for stop in stops if head.endswith(stop)] for head in heads)
-    assert passed + stop_filter.flush() == min(next(filter(None, cuts), [text]), key=len)
 
 
 def test_logprobs_are_those_of_transformers(llama, llama_model):

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from ailia_py.chat.formats.reply import ReplyParser, State
 from ailia_py.chat.grammar.grammars import Grammars
@@ -17,6 +16,7 @@ from ailia_py.chat.tools import ResponseFormat, Tool
 from ailia_py.errors import InvalidInputError, ReplyParseError
 
 if TYPE_CHECKING:
+    import torch
     from llguidance import LLMatcher
 
 __all__ = ["Constraint"]
@@ -61,6 +61,8 @@ class Constraint:
             mask = np.ones(len(self._grammars.tokenizer), np.bool_)
         else:
             return None
+        import torch  # here, so that messages and tools can be checked without it
+
         mask[banned] = False
         return torch.from_numpy(mask)
 

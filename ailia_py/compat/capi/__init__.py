@@ -38,9 +38,7 @@ def __dir__() -> list[str]:
 
 
 def _function_pointer(signature: Signature) -> Any:
-    from ailia_py.compat.capi.boundary import (
-        entry_point,  # imports PyTorch, which the structs do not need
-    )
+    from ailia_py.compat.capi.boundary import entry_point  # the structs need none of it
 
     kinds = [signature.result, *(parameter.type for parameter in signature.parameters)]
     received: list[Any] = [_SCALARS.get(kind, ctypes.c_void_p) for kind in kinds]

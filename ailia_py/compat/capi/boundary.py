@@ -37,7 +37,8 @@ def entry_point(signature: Signature) -> Callable[..., int | None]:
     if signature.operation == "GetErrorDetail":
         return error_detail
     run = destroy if signature.operation == "Destroy" else partial(_run, signature)
-    only_reads = signature.operation.startswith("Get")
+    # Listing the backends imports PyTorch, for which the caller's stack may be too small.
+    only_reads = signature.operation.startswith("Get") and signature.parameters[0].type == HANDLE
     main_thread = threading.main_thread()
 
     def enter(*arguments: Any) -> int:
@@ -74,9 +75,9 @@ def _run(signature: Signature, *arguments: Any) -> None:
         operation(*map(_convert, parameters, arguments))
         return
     handle = find_handle(arguments[0])
-    if lasting := name.startswith(_LASTING):
-        handle.details.clear()
-    with handle.reporting(lasting):
+    with handle.reporting(lasting := name.startswith(_LASTING)):
+        if lasting:
+            handle.details.clear()
         if name.startswith(_PROMPTS):  # so that a bad argument also leaves no prompt
             handle.drop_prompt()
         operation(handle, *map(_convert, parameters[1:], arguments[1:]))

@@ -1,5 +1,6 @@
 """A handle is a number that is never used again, so a destroyed one is known as such."""
 
+import threading
 from ctypes import Array, addressof, c_char, create_string_buffer
 from itertools import count
 
@@ -16,6 +17,8 @@ class Handle(Session):
     def __init__(self) -> None:
         super().__init__()
         self.details: dict[str, Array[c_char]] = {}  # those that the caller may still point to
+        # By thread: another thread's call must not free a text that is being read.
+        self.latest_details: dict[int, Array[c_char]] = {}
 
 
 _handles: dict[int, Handle] = {}
@@ -42,5 +45,8 @@ def error_detail(number: int) -> int:
     """The address of the text."""
     if (handle := _handles.get(number)) is None:
         return addressof(_UNKNOWN_DETAIL)
-    text = create_string_buffer(handle.error_detail.encode(errors="backslashreplace"))
-    return addressof(handle.details.setdefault(handle.error_detail, text))
+    with handle.lock:
+        text = create_string_buffer(handle.error_detail.encode(errors="backslashreplace"))
+        text = handle.details.setdefault(handle.error_detail, text)
+        handle.latest_details[threading.get_ident()] = text
+    return addressof(text)

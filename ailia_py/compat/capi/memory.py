@@ -13,6 +13,7 @@ __all__ = ["read_messages", "read_text", "read_wide_text", "write_text"]
 
 
 def read_text(raw: bytes | None, name: str) -> str:
+    """The caller's UTF-8 string `raw`. Errors call it `name`."""
     if raw is None:
         raise InvalidInputError(f"{name} is NULL")
     try:
@@ -22,6 +23,7 @@ def read_text(raw: bytes | None, name: str) -> str:
 
 
 def read_wide_text(address: int, name: str) -> str:
+    """The caller's `wchar_t` string at `address`. Errors call it `name`."""
     try:
         text = ctypes.wstring_at(address)
     except ValueError:
@@ -31,6 +33,7 @@ def read_wide_text(address: int, name: str) -> str:
 
 
 def write_text(address: int, size: int, text: bytes) -> None:
+    """Copy `text` and a NUL to the caller's buffer of `size` bytes at `address`."""
     if size <= len(text):
         raise InvalidInputError(
             f"buf_size is {size}, but the text and its NUL take {len(text) + 1}"

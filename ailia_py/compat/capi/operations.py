@@ -61,11 +61,11 @@ def OpenMultimodalProjectorFile(llm: Handle, path: str) -> None:
 
 
 def GetMultimodalCapabilities(llm: Handle, vision: Pointer, audio: Pointer) -> None:
-    vision[0], audio[0] = llm.projector.has_vision, llm.projector.has_audio
+    vision[0], audio[0] = llm.capabilities
 
 
 def GetContextSize(llm: Handle, size: Pointer) -> None:
-    size[0] = llm.engine.n_ctx
+    size[0] = llm.runtime.n_ctx
 
 
 def SetSamplingParams(llm: Handle, top_k: int, top_p: float, temp: float, seed: int) -> None:

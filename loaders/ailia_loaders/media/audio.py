@@ -1,23 +1,31 @@
-"""Audio from files, buffers and arrays, as mono at 16 kHz in [-1, 1], piece by piece."""
+"""Audio from files, buffers and arrays, as mono at 16 kHz in [-1, 1], piece by piece.
+
+PyTorch is imported only to decode, so that a history can be checked without it.
+"""
+
+from __future__ import annotations
 
 import io
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from types import ModuleType
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import soundfile
-import torch
 
 from ailia_loaders.errors import InvalidInputError, UnsupportedError
 from ailia_loaders.media import mp3
 from ailia_loaders.media.content import Content, Encoded, digest_of, read_content
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = [
     "MAX_BYTES",
@@ -55,6 +63,8 @@ class AudioMedia:
 
     def pieces(self, size: int) -> Iterator[torch.Tensor]:
         """The signal in pieces of `size` samples and a shorter last one, decoded as needed."""
+        import torch
+
         blocks = self._blocks()
         pending = torch.zeros(0, dtype=torch.float32, device="cpu")
         for start in range(0, self.samples, size):
@@ -82,7 +92,7 @@ def open_audio(source: AudioSource) -> AudioMedia:
         return source
     if isinstance(source, tuple | list) and len(source) == 2:
         return _from_waveform(*source)
-    if isinstance(source, np.ndarray | torch.Tensor):
+    if isinstance(source, np.ndarray) or _is_tensor(source):
         raise InvalidInputError("a waveform needs its sample rate: pass (waveform, rate)")
     content = read_content("audio", source, MAX_BYTES)
     digest = digest_of("audio", content.data)
@@ -97,6 +107,8 @@ def open_audio(source: AudioSource) -> AudioMedia:
 
 def import_torchaudio() -> ModuleType:
     """Imported only for audio, because it does not load beside every build of torch."""
+    import torch
+
     try:
         import torchaudio
     except (ImportError, OSError, RuntimeError) as error:
@@ -105,6 +117,10 @@ def import_torchaudio() -> ModuleType:
             f"({error}). Install both from one index: a '+cpu' torch needs a '+cpu' torchaudio"
         ) from error
     return torchaudio
+
+
+def _is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def _describe(
@@ -172,7 +188,7 @@ def _count_frames(content: Content, rate: int) -> int:
 def _from_waveform(waveform: Any, rate: Any) -> AudioMedia:
     if not isinstance(rate, numbers.Real) or not 0 < float(rate) < math.inf or rate % 1:
         raise InvalidInputError("in (waveform, rate), the rate must be a positive whole number")
-    if isinstance(waveform, torch.Tensor):
+    if _is_tensor(waveform):
         waveform = waveform.detach().cpu()
         waveform = waveform.float() if waveform.is_floating_point() else waveform
     content = Content("audio", b"")
@@ -206,6 +222,8 @@ def _to_unit_range(content: Content, array: np.ndarray) -> np.ndarray:
 def _mono_16k(
     content: Content, blocks: Callable[[], Iterable[np.ndarray]], ratio: Fraction
 ) -> Iterator[torch.Tensor]:
+    import torch
+
     def mono(block: np.ndarray) -> torch.Tensor:
         peak = np.abs(block).max()
         if not peak <= _MAX_PEAK:  # also true for NaN
@@ -228,6 +246,8 @@ def _resampling_ratio(rate: int) -> Fraction:
 
 def _resample(blocks: Iterable[torch.Tensor], ratio: Fraction) -> Iterator[torch.Tensor]:
     """Gives what resampling the whole signal would, and then a few samples more."""
+    import torch
+
     step = ratio.denominator  # input samples in one period of the filter
     resample = (
         import_torchaudio()
