@@ -13,7 +13,10 @@ Result = dict[str, Any]
 
 
 def answer(service: Service, lines: Iterable[Line]) -> Iterator[Result]:
-    """Results in the order in which they finish. Reads only as far ahead as there are slots."""
+    """The results of `lines` from `service`, in the order in which they finish.
+
+    It reads only as far ahead as there are slots.
+    """
     dispatcher, unread = Dispatcher(service.engine), iter(lines)
     jobs: dict[Job, Line] = {}
     while True:

@@ -28,11 +28,15 @@ def answer_on_ray(
     threads: int = 0,
     device: str | None = None,
 ) -> Iterator[Result]:
-    """Each worker calls `open_service` once. It takes a GPU, or `threads` CPUs, or a whole node."""
+    """The results of `lines` from the Ray cluster at `address`, as their tasks end.
+
+    Each worker calls `open_service` once, for an engine with `parallel` slots. It takes a GPU
+    unless `device` is "cpu"; otherwise `threads` CPUs, or with 0 a whole node.
+    """
     try:
         import ray
     except ImportError:
-        raise UnsupportedError("--ray needs Ray: pip install 'ailia-py[ray]'") from None
+        raise UnsupportedError("--ray needs Ray: in the clone, run pip install '.[ray]'") from None
     try:
         connection = ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:

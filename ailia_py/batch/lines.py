@@ -41,6 +41,7 @@ def texts_of(path: Path) -> Iterator[tuple[str, int, str]]:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
+    """Each request in the JSONL file at `path`. A line that is none has a `problem`."""
     first_use: dict[str | int, int] = {}
     for id, number, text in texts_of(path):
         line = Line(id, number)

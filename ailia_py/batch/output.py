@@ -19,7 +19,10 @@ _RESULT_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
 class Batch:
-    """A context manager. Entering it refuses, and leaves untouched, another job's output."""
+    """The file `requests`, and the `output` that has its results from the model named `model`.
+
+    A context manager. Entering it refuses, and leaves untouched, another job's output.
+    """
 
     def __init__(self, requests: Path, output: Path, model: str) -> None:
         self._requests, self._output, self._model = requests, output, model
@@ -52,9 +55,11 @@ class Batch:
         self._held.close()
 
     def remaining(self) -> Iterator[Line]:
+        """The lines that have no result yet."""
         return (line for line in read_lines(self._requests) if line.id in self._open)
 
     def write(self, result: Result) -> None:
+        """Append `result` to the output at once, so that a killed job keeps it."""
         self._file.write(json.dumps(result).encode() + b"\n")
         self._file.flush()
         self._count(result)

@@ -24,7 +24,7 @@ _FOR_REPLIES = ("mmproj", "image_tokens", "mtp", "n_draft", "chat_template", "th
 _STDOUT = Path("-")
 
 
-@with_model_options(without=("n_ctx", *_FOR_REPLIES, *SAMPLING_OPTIONS))
+@with_model_options(without=("n_ctx", "cache_memory", *_FOR_REPLIES, *SAMPLING_OPTIONS))
 def command(
     options: ModelOptions,
     text: Annotated[Path, Option(parser=local_path, metavar="FILE", help="The text to score.")],

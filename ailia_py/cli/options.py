@@ -91,6 +91,13 @@ class ModelOptions:
     ] = 0.0
     frequency_penalty: Annotated[float, _sampling(help="The same, once for every use.")] = 0.0
 
+    cache_memory: Annotated[
+        str | None,
+        _model(
+            metavar="SIZE", help="The KV cache's budget, such as 4GB. By default, from free memory."
+        ),
+    ] = None
+
     def sampling(self) -> "Sampling":
         from ailia_py.engine import Sampling
 
@@ -110,7 +117,10 @@ class ModelOptions:
         return model
 
     def engine(self, parallel: int = 1, find_projector: bool = False) -> "Engine":
-        """`--mmproj` is always opened; the source's own projector only with `find_projector`."""
+        """An engine with `parallel` slots, and its assistant.
+
+        `--mmproj` is always opened; the source's own projector only with `find_projector`.
+        """
         from ailia_py.engine import Engine
 
         self.sampling()  # a bad value is reported before the model loads
@@ -121,6 +131,7 @@ class ModelOptions:
             parallel=parallel,
             threads=self.threads,
             chat_template=template,
+            cache_memory=self.cache_memory,
         )
         if self.mtp is not None:
             engine.load_assistant(self.mtp, self.n_draft)

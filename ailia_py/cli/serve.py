@@ -52,6 +52,7 @@ def command(
 
 
 def open_service(options: ModelOptions, parallel: int) -> "Service":
+    """Load the model of `options`, with its projector, into an engine with `parallel` slots."""
     from ailia_py.server import Service
 
     engine = options.engine(parallel, find_projector=True)

@@ -53,7 +53,7 @@ def describe(error: Exception) -> str | None:
     if isinstance(error, AiliaError | OSError):
         return str(error)
     if status_of(error) == Status.MEMORY_INSUFFICIENT:
-        return "out of memory; try a smaller model, --weights packed, or a lower --n-ctx"
+        return "out of memory; try a smaller model, --weights packed, or less --cache-memory"
     return None
 
 

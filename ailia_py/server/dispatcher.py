@@ -1,4 +1,4 @@
-"""Feeds jobs to the engine, first come first served."""
+"""Feeds jobs to the engine, sharing its slots among them."""
 
 from queue import Empty, SimpleQueue
 
@@ -22,10 +22,11 @@ class Dispatcher:
         self._inbox: SimpleQueue[Job] = SimpleQueue()
 
     def add(self, job: Job) -> None:
+        """Queue `job`. It is first looked at in the next `step`."""
         self._inbox.put(job)
 
     def step(self, patience: float = 0) -> None:
-        """Run the engine once. With nothing to do, wait that many seconds for a job."""
+        """Run the engine once. With nothing to do, wait `patience` seconds for a job."""
         try:
             if not self.jobs:
                 self.jobs.append(self._inbox.get(timeout=patience))
@@ -38,17 +39,28 @@ class Dispatcher:
         self.jobs = [job for job in self.jobs if not job.done]
 
     def _admit(self) -> None:
-        """A job stays out of the engine until it has a slot: submitting encodes its media."""
+        """Give each free slot to the job with the fewest replies running.
+
+        A job stays out of the engine until it has a slot: submitting encodes its media.
+        """
         for job in self.jobs:
             if job.abandoned:
                 job.end(self.engine)
         free = self.engine.parallel - sum(len(job.running) for job in self.jobs)
-        for job in self.jobs:
+        wanting = [job for job in self.jobs if job.wants_slot] if free else []
+        while free and wanting:
+            job = min(wanting, key=lambda job: len(job.running))
             try:
-                if free and not job.done:
-                    free -= job.start(self.engine, free)
+                started = job.start(self.engine, 1)
             except Exception as error:
+                free += len(job.running)
                 job.end(self.engine, api_error(error, job.prompt_field))
+                started = 0
+            wanting.remove(job)
+            if started:  # to the back of the line, or it would win every tie
+                free -= 1
+                self.jobs = [*(other for other in self.jobs if other is not job), job]
+                wanting += [job] if job.wants_slot else []
 
     def _compute(self) -> None:
         active = [job for job in self.jobs if job.running]
@@ -56,7 +68,9 @@ class Dispatcher:
             self.engine.step()
         except Exception as error:  # such as running out of memory, which has no one culprit
             failure = api_error(error)
-            for job in active:
+            # Replies that were waiting for room in the cache had no part in the step.
+            failed = [job for job in active if any(each.error for each in job.running.values())]
+            for job in failed or active:
                 job.end(self.engine, failure)
             return
         for job in active:

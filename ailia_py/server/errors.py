@@ -17,6 +17,8 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 
 
 class ApiError(Exception):
+    """A refusal: `param` is the path of the field at fault, and `code` OpenAI's name for it."""
+
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:
@@ -30,7 +32,7 @@ class ApiError(Exception):
 
 
 def api_error(error: Exception, field: str | None = None) -> ApiError:
-    """`field` is the part of the request that was being worked on."""
+    """What a client is told of `error`. `field` is the part of the request being worked on."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ValidationError):
@@ -46,6 +48,7 @@ def api_error(error: Exception, field: str | None = None) -> ApiError:
 
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
+    """Report the package's errors within the block as faults of the request's `field`."""
     try:
         yield
     except AiliaError as error:

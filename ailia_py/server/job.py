@@ -40,11 +40,15 @@ class Job:
 
     running: dict[Choice, Generation] = field(default_factory=dict)
     _started: int = 0
-    _announced: int = 0  # of the deltas
+    _notified: int = 0  # of the deltas
     _next_wake: float = 0
 
+    @property
+    def wants_slot(self) -> bool:
+        return self._started < len(self.choices) and not self.done
+
     def start(self, engine: Engine, free_slots: int) -> int:
-        """Submit the next choices, and return how many."""
+        """Submit the next choices to `engine`, at most `free_slots`, and return how many."""
         before = self._started
         for choice in self.choices[before : before + free_slots]:
             first = self.choices[choice.index - choice.index % self.request.n]
@@ -60,11 +64,11 @@ class Job:
             self._started += 1
             self.deltas += choice.start()
         if self._started and not before:
-            self._announce()
+            self._notify()
         return self._started - before
 
     def collect(self, engine: Engine) -> None:
-        """Read what the engine's last step has added."""
+        """Read what the last step of `engine` has added."""
         for choice, generation in list(self.running.items()):
             if generation.tokens and self.first_token_time is None:
                 self.first_token_time = time.monotonic()
@@ -73,11 +77,12 @@ class Job:
                 del self.running[choice]
         if not self.running and self._started == len(self.choices):
             self.end(engine)
-        elif len(self.deltas) > self._announced and (now := time.monotonic()) >= self._next_wake:
+        elif len(self.deltas) > self._notified and (now := time.monotonic()) >= self._next_wake:
             self._next_wake = now + _SECONDS_BETWEEN_WAKES
-            self._announce()
+            self._notify()
 
     def end(self, engine: Engine, error: ApiError | None = None) -> None:
+        """Free the job's slots in `engine`, and mark it done; as failed, with an `error`."""
         for generation in self.running.values():
             engine.cancel(generation)
         self.running.clear()
@@ -105,7 +110,7 @@ class Job:
             raise self.error
         return self.shape.whole(self.deltas) | {"usage": self.usage()}
 
-    def _announce(self) -> None:
-        self._announced = len(self.deltas)
+    def _notify(self) -> None:
+        self._notified = len(self.deltas)
         if self.request.stream:
             self.wake()

@@ -21,6 +21,7 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
 
 def read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
+    """A request's `messages` as a history, with their media opened."""
     kinds = [part.type for message in messages for part in message.content]
     if kinds.count("image_url") + kinds.count("input_audio") > MAX_MEDIA:
         raise InvalidInputError(f"messages hold more than {MAX_MEDIA} images and recordings")

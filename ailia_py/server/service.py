@@ -27,7 +27,10 @@ _NEVER = -1e30  # as a logit bias
 
 
 class Service:
-    """`sampling` and `thinking` apply where a request does not say otherwise."""
+    """Checks requests for `engine`, whose model is served under `name`.
+
+    `sampling` and `thinking` apply where a request does not say otherwise.
+    """
 
     def __init__(
         self, engine: Engine, name: str, sampling: Sampling | None = None, thinking: bool = False
@@ -56,7 +59,7 @@ class Service:
         }
 
     def job(self, url: str, body: Any) -> Job:
-        """Whatever this raises goes through `api_error`."""
+        """The job for the parsed JSON `body` sent to `url`. Pass what it raises to `api_error`."""
         if url == CHAT_URL:
             return self._chat(ChatRequest.model_validate(body))
         if url == COMPLETION_URL:

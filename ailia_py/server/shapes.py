@@ -35,6 +35,7 @@ class Shape(ABC):
         return self._head | {"object": self.chunk_object, "choices": choices}
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
+        """The response that all of a job's `deltas` add up to, without its usage."""
         streams: dict[int, list[Delta]] = {}
         for delta in deltas:
             streams.setdefault(delta.choice, []).append(delta)

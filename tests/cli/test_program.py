@@ -8,7 +8,8 @@ import torch
 
 from ailia_py.cli import COMMANDS
 from ailia_py.cli.options import ModelOptions
-from ailia_py.engine import Sampling
+from ailia_py.engine import Engine, Sampling
+from ailia_py.errors import InvalidInputError
 from support.tiny import tiny_idefics3, tiny_llama
 
 
@@ -77,6 +78,18 @@ def test_options_survive_pickling_and_reach_the_engine(tmp_path):
     assert engine.chat.template == "{{ messages[0].content }}\n!"
     assert options.sampling() == Sampling()
     assert ModelOptions("x", seed=-1).sampling().seed is None
+
+
+@pytest.mark.parametrize("command", ["run", "serve", "batch"])
+def test_the_cache_budget_reaches_the_engine(cli, command, tmp_path, monkeypatch):
+    def refuse(self, model, cache_memory, **options):
+        raise InvalidInputError(f"got {cache_memory}")
+
+    monkeypatch.setattr(Engine, "__init__", refuse)
+    (tmp_path / "in").write_text("{}")
+    own = {"run": ["Hi"], "serve": ["--port", 0], "batch": [tmp_path / "in", tmp_path / "out"]}
+    outcome = cli(command, "-m", tiny_llama().gguf(), "--cache-memory", "3MiB", *own[command])
+    assert "got 3MiB" in outcome.complaint
 
 
 def test_a_sources_projector_is_converted_only_when_it_is_wanted(tmp_path, monkeypatch):

@@ -113,6 +113,11 @@ def test_limits_on_the_answer(cli, saying):
     assert "cut off" in outcome.err.splitlines()[-1]
 
 
+def test_stop_strings_end_the_answer(cli, saying):
+    outcome = cli(*saying("one, two. three"), "--stop", "three", "--stop", ". ", "Count")
+    assert (outcome.status, outcome.out) == (0, "one, two\n")
+
+
 def test_an_assistant_drafts_and_changes_no_greedy_answer(cli):
     command = "run", "-m", tiny_gemma4().gguf(), "--weights", "float32", "--temperature", 0
     alone = cli(*command, "--max-tokens", 8, "Hi")

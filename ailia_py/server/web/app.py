@@ -18,7 +18,7 @@ from ..dispatcher import Dispatcher
 from ..errors import ApiError
 from ..requests import ChatRequest, CompletionRequest
 from ..service import CHAT_URL, COMPLETION_URL, Service
-from .exchange import Desk, Exchange, error_response
+from .exchange import Exchange, ServerState, error_response
 from .metrics import Metrics
 
 __all__ = ["create_app"]
@@ -29,19 +29,22 @@ _REFERENCE = "#/components/schemas/{model}"
 def create_app(
     service: Service, dispatcher: Dispatcher, queue: int = 64, api_key: str | None = None
 ) -> FastAPI:
-    """`queue` requests may wait beyond the engine's slots. The caller steps the dispatcher."""
+    """The ASGI app that gives the jobs of `service` to `dispatcher`, which the caller steps.
+
+    `queue` requests may wait beyond the engine's slots. With an `api_key`, clients must send it.
+    """
     metrics = Metrics(dispatcher)
-    desk = Desk(service, dispatcher, metrics, service.engine.parallel + queue)
+    state = ServerState(service, dispatcher, metrics, service.engine.parallel + queue)
     app = FastAPI(title="ailia-py", version=version("ailia-py"), redoc_url=None)
     api = APIRouter(dependencies=[] if api_key is None else [Depends(_key_check(api_key))])
 
     @api.post(CHAT_URL, openapi_extra=_described(ChatRequest))
     async def create_chat_completion() -> Response:
-        return Exchange(desk, CHAT_URL)
+        return Exchange(state, CHAT_URL)
 
     @api.post(COMPLETION_URL, openapi_extra=_described(CompletionRequest))
     async def create_completion() -> Response:
-        return Exchange(desk, COMPLETION_URL)
+        return Exchange(state, COMPLETION_URL)
 
     @api.get("/v1/models")
     async def list_models() -> dict[str, Any]:

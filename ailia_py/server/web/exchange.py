@@ -20,7 +20,7 @@ from ..job import Job
 from ..service import MAX_BODY_BYTES, Service
 from .metrics import Metrics
 
-__all__ = ["Desk", "Exchange", "error_response"]
+__all__ = ["Desk", "Exchange", "ServerState", "error_response"]
 
 UPLOAD_SECONDS = 120  # a stalled upload must not keep its place in the queue
 _CLIENT_LEFT = 499  # nginx's status for it; seen only in the metrics
@@ -33,29 +33,32 @@ _STREAM_HEADERS = [
 
 
 @dataclass
-class Desk:
+class ServerState:
     """What the exchanges share. Only the event loop changes it."""
 
     service: Service
     dispatcher: Dispatcher
     metrics: Metrics
-    free_places: int
+    free_places: int  # for open requests: the slots and the queue
+
+
+Desk = ServerState  # the released name
 
 
 class Exchange(Response):
     """A response that reads its own request, so that one block holds the place and the slot."""
 
-    def __init__(self, desk: Desk, url: str) -> None:
+    def __init__(self, desk: ServerState, url: str) -> None:  # `desk` is the released name
         super().__init__()
-        self._desk, self._url = desk, url
+        self._state, self._url = desk, url
         self._job: Job | None = None
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        desk, start, status = self._desk, time.monotonic(), 200
-        has_place = desk.free_places > 0
-        desk.free_places -= has_place
+        state, start, status = self._state, time.monotonic(), 200
+        has_place = state.free_places > 0
+        state.free_places -= has_place
         try:
             if not has_place:
                 raise ApiError("the queue is full; try again", status=429, code="queue_full")
@@ -71,28 +74,28 @@ class Exchange(Response):
             else:
                 await error_response(error)(scope, receive, send)
         finally:
-            desk.free_places += has_place
-            desk.metrics.record(self._url, status, self._job, start, time.monotonic())
+            state.free_places += has_place
+            state.metrics.record(self._url, status, self._job, start, time.monotonic())
 
     def _prepare(self, body: bytes) -> Job:
         try:
             text = body.decode()
         except UnicodeDecodeError as error:
             raise ApiError(f"the body is not UTF-8: {error}") from None
-        return self._desk.service.job(self._url, load_json(text, "the body"))
+        return self._state.service.job(self._url, load_json(text, "the body"))
 
     async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        loop, news = asyncio.get_running_loop(), self._news
-        job.wake = partial(loop.call_soon_threadsafe, news.set)
-        leaving = loop.create_task(_disconnect(receive))
-        leaving.add_done_callback(lambda _: news.set())
-        self._desk.dispatcher.add(job)
+        loop, wakeup = asyncio.get_running_loop(), self._wakeup
+        job.wake = partial(loop.call_soon_threadsafe, wakeup.set)
+        disconnected = loop.create_task(_disconnect(receive))
+        disconnected.add_done_callback(lambda _: wakeup.set())
+        self._state.dispatcher.add(job)
         try:
             sent, done = 0, False
             while not done:
-                await news.wait()
-                news.clear()
-                if leaving.done():
+                await wakeup.wait()
+                wakeup.clear()
+                if disconnected.done():
                     raise ClientDisconnect
                 done = job.done  # read first: once it is set, no delta is still to come
                 if job.request.stream and job.error is None:
@@ -106,7 +109,7 @@ class Exchange(Response):
                 await Response(body, media_type="application/json")(scope, receive, send)
         finally:
             job.abandoned, job.wake = True, lambda: None
-            leaving.cancel()
+            disconnected.cancel()
 
     async def _stream(self, job: Job, sent: int, send: Send) -> int:
         """The status goes out with the first delta, when the media has proved readable."""

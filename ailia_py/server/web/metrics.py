@@ -38,6 +38,10 @@ class Metrics:
             Gauge(name, meaning, registry=registry).set_function(read)
 
     def record(self, path: str, status: int, job: Job | None, start: float, end: float) -> None:
+        """Count a request to `path` that was open from `start` to `end`, by `time.monotonic`.
+
+        `status` is its HTTP status, and `job` is None if it was refused.
+        """
         self._requests.labels(path, status).inc()
         if job is None:
             return

@@ -18,7 +18,7 @@ _IDLE_SECONDS = 0.1  # how soon an idle engine notices that the server has stopp
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 takes any free one."""
+    """A socket that listens on `host` and `port`. Port 0 takes any free one."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
@@ -30,6 +30,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
+    """Serves `service` on `listener`. `queue` and `api_key` are as for `create_app`."""
+
     def __init__(
         self, service: Service, listener: socket.socket, queue: int = 64, api_key: str | None = None
     ) -> None:
