@@ -87,7 +87,7 @@ def test_a_follow_up_encodes_and_prefills_nothing_again(llm, tmp_path, monkeypat
     encode, submit = llm.projector.encode, llm.engine.submit
     monkeypatch.setattr(llm.projector, "encode", lambda item: encoded.append(1) or encode(item))
     monkeypatch.setattr(
-        llm.engine, "submit", lambda *given: generations.append(submit(*given)) or generations[-1]
+        llm.engine, "submit", lambda *a, **k: generations.append(submit(*a, **k)) or generations[-1]
     )
     PICTURE.save(path := tmp_path / "picture.bmp")
     first = struct(file_path=path)
