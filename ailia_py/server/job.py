@@ -40,12 +40,15 @@ class Job:
 
     running: dict[Choice, Generation] = field(default_factory=dict)
     _started: int = 0
-    _cached_tokens: int = 0
-    _announced: int = 0  # of the deltas
+    _notified: int = 0  # of the deltas
     _next_wake: float = 0
 
+    @property
+    def wants_slot(self) -> bool:
+        return self._started < len(self.choices) and not self.done
+
     def start(self, engine: Engine, free_slots: int) -> int:
-        """Submit the next choices, and return how many."""
+        """Submit the next choices to `engine`, at most `free_slots`, and return how many."""
         before = self._started
         for choice in self.choices[before : before + free_slots]:
             first = self.choices[choice.index - choice.index % self.request.n]
@@ -61,28 +64,25 @@ class Job:
             self._started += 1
             self.deltas += choice.start()
         if self._started and not before:
-            self._announce()
+            self._notify()
         return self._started - before
 
     def collect(self, engine: Engine) -> None:
-        """Read what the engine's last step has added."""
+        """Read what the last step of `engine` has added."""
         for choice, generation in list(self.running.items()):
-            if generation.error is not None:
-                raise generation.error
             if generation.tokens and self.first_token_time is None:
                 self.first_token_time = time.monotonic()
             self.deltas += choice.read(generation)
             if choice.finish:
-                engine.cancel(self.running.pop(choice))
-                if choice.index % self.request.n == 0:
-                    self._cached_tokens += generation.cached_tokens
+                del self.running[choice]
         if not self.running and self._started == len(self.choices):
             self.end(engine)
-        elif len(self.deltas) > self._announced and (now := time.monotonic()) >= self._next_wake:
+        elif len(self.deltas) > self._notified and (now := time.monotonic()) >= self._next_wake:
             self._next_wake = now + _SECONDS_BETWEEN_WAKES
-            self._announce()
+            self._notify()
 
     def end(self, engine: Engine, error: ApiError | None = None) -> None:
+        """Free the job's slots in `engine`, and mark it done; as failed, with an `error`."""
         for generation in self.running.values():
             engine.cancel(generation)
         self.running.clear()
@@ -93,13 +93,14 @@ class Job:
         """As OpenAI counts it: each prompt once, however many choices it has."""
         firsts = self.choices[: self._started : self.request.n]
         prompt = sum(len(choice.prompt.ids) for choice in firsts)
+        cached = sum(choice.usage.cached_tokens for choice in firsts)
         completion = sum(choice.tokens for choice in self.choices)
         reasoning = sum(choice.reasoning_tokens for choice in self.choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
@@ -109,7 +110,7 @@ class Job:
             raise self.error
         return self.shape.whole(self.deltas) | {"usage": self.usage()}
 
-    def _announce(self) -> None:
-        self._announced = len(self.deltas)
+    def _notify(self) -> None:
+        self._notified = len(self.deltas)
         if self.request.stream:
             self.wake()

@@ -6,9 +6,10 @@ from typing import Any
 
 from ailia_py.chat import Constraint, Prompt, parse_response_format, parse_tools
 from ailia_py.engine import Engine, Sampling
+from ailia_py.engine.stop_strings import StopFilter
 from ailia_py.errors import ContextFullError
 
-from .choice import Choice, StopFilter
+from .choice import Choice
 from .errors import ApiError, blaming
 from .job import Job
 from .messages import read_messages
@@ -26,7 +27,10 @@ _NEVER = -1e30  # as a logit bias
 
 
 class Service:
-    """`sampling` and `thinking` apply where a request does not say otherwise."""
+    """Checks requests for `engine`, whose model is served under `name`.
+
+    `sampling` and `thinking` apply where a request does not say otherwise.
+    """
 
     def __init__(
         self, engine: Engine, name: str, sampling: Sampling | None = None, thinking: bool = False
@@ -55,7 +59,7 @@ class Service:
         }
 
     def job(self, url: str, body: Any) -> Job:
-        """Whatever this raises goes through `api_error`."""
+        """The job for the parsed JSON `body` sent to `url`. Pass what it raises to `api_error`."""
         if url == CHAT_URL:
             return self._chat(ChatRequest.model_validate(body))
         if url == COMPLETION_URL:

@@ -8,8 +8,9 @@ from typing import Any
 
 from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.chat import CallStart, Content, Reasoning, fold
+from ailia_py.engine.reply import Scored
 
-from .choice import Delta, Scored
+from .choice import Delta
 
 __all__ = ["ChatShape", "Json", "Shape", "TextShape"]
 
@@ -34,6 +35,7 @@ class Shape(ABC):
         return self._head | {"object": self.chunk_object, "choices": choices}
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
+        """The response that all of a job's `deltas` add up to, without its usage."""
         streams: dict[int, list[Delta]] = {}
         for delta in deltas:
             streams.setdefault(delta.choice, []).append(delta)
