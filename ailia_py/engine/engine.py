@@ -203,6 +203,16 @@ class Engine:
         queue = list(self._scheduler.waiting)  # copied at once: another thread may be stepping
         return [each for each in queue if each.finish is None]
 
+    @property
+    def cache_memory(self) -> int:
+        """The KV cache's budget, in bytes."""
+        return self._scheduler.cache.budget
+
+    @property
+    def cache_used(self) -> int:
+        """The bytes that the KV cache holds, for running replies and for reuse."""
+        return self._scheduler.cache.used
+
     def warm_up(self) -> None:
         """On a GPU, compile and capture the steps that text replies take, so that none waits.
 

@@ -255,9 +255,9 @@ class Scheduler:
     def _run_out(self, generation: Generation) -> None:
         """End a reply for which the whole cache is too small."""
         if generation.tokens:
-            generation.finish = "context"
+            generation.end("context")
         else:
-            generation.error, generation.finish = self._too_long(len(generation.sequence)), "error"
+            generation.end("error", self._too_long(len(generation.sequence)))
 
     def _too_long(self, tokens: int) -> ContextFullError:
         needed, budget = self.cache.needed(tokens), self.cache.budget

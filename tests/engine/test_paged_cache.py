@@ -81,9 +81,9 @@ def reply(engine, ids, count=4):
     return generation
 
 
-def room_for(model, prompts, tokens):
+def room_for(model, prompts, tokens, slots=2):
     """A budget for so many sequences of this length, each with all its pages."""
-    cache = PagedCache(model, slots=prompts + 1)
+    cache = PagedCache(model, slots=slots)
     block = sum(group.page_bytes for group in cache.groups)
     return cache.used + prompts * -(-tokens // PAGE_TOKENS) * block
 
@@ -155,7 +155,7 @@ def test_any_traffic_gives_cold_logits_and_leaks_no_page(model, seeds, monkeypat
             model,
             parallel=chance.randint(3, 5),
             chunk=chance.choice([6, 512]),
-            cache_memory=room_for(model, 1, 8 * chance.randint(8, 8 + 2 * (seed % 10))),
+            cache_memory=room_for(model, 1, 8 * chance.randint(8, 8 + 2 * (seed % 10)), slots=5),
         )
         for generation in random_traffic(engine, chance, actions=30):
             assert generation.finish in ("length", "cancelled")
@@ -165,12 +165,11 @@ def test_any_traffic_gives_cold_logits_and_leaks_no_page(model, seeds, monkeypat
         engine.clear_cache()
         tree = engine._scheduler.cache.prefixes
         assert (tree.used, tree.pinned, tree.root.children) == (0, 0, [])
-    print(reused, preemptions)
     assert reused > 100 and preemptions
 
 
 def test_sixteen_prompts_share_the_room_of_three(model):
-    engine = Engine(model, parallel=16, cache_memory=room_for(model, 3, 250))
+    engine = Engine(model, parallel=16, cache_memory=room_for(model, 3, 250, slots=16))
     replies = [submit(engine, random_ids(250, seed), 12) for seed in range(16)]
     drain(engine)
     for generation in replies:
@@ -205,7 +204,7 @@ def test_requests_that_arrive_together_share_their_prefix(llama):
     replies = [submit(engine, system + random_ids(5, seed)) for seed in range(1, 5)]
     drain(engine)
     assert [each.cached_tokens for each in replies] == [0, 256, 256, 256]
-    assert engine._scheduler.cache.used == room_for(llama, 1, (4 + 4) * PAGE_TOKENS)
+    assert engine.cache_used == room_for(llama, 1, (4 + 4) * PAGE_TOKENS)
 
 
 def test_conversations_that_began_together_each_find_their_own_pages(llama):
