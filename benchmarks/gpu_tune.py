@@ -10,7 +10,6 @@ import argparse
 import json
 import math
 import multiprocessing
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -69,11 +68,7 @@ def alternatives(kernel: str, tokens: int) -> list[list[Settings]]:
     splits = (1, 2, 4, 8, 16) if tokens <= _MOST_REPLIES else (1, 2, 4)
     tiles = _grid(ROWS=(32, 64), num_warps=(4,)) + _grid(ROWS=(128,), num_warps=(8,))
     return [
-        [
-            tile | rest
-            for tile in tiles
-            for rest in _grid(TOKENS=blocks, WORDS=(0, -1), num_stages=(2, 3))
-        ],
+        [tile | rest for tile in tiles for rest in _grid(TOKENS=blocks, num_stages=(2, 3))],
         _grid(SPLITS=splits),
     ]
 
@@ -137,15 +132,10 @@ def tune(step: Step, tokens: int, device: torch.device, known: dict[Key, Setting
             for candidate in [best | change for change in changes]:
                 if (found := cost(key, candidate)) * _NOISE < least:
                     best, least = candidate, found
-                if os.environ.get("LAB"):
-                    print("LAB", key, list(candidate.values()), round(1e6 * found, 1), flush=True)
         known[key] = best
         with using(with_trial({})):
             if not (step() - wanted).norm() < ROUNDED * wanted.norm():
-                print(
-                    f"WRONG the logits are wrong with the settings {best} for {key}",
-                    (step() - wanted).norm() / wanted.norm(),
-                )
+                raise ArithmeticError(f"the logits are wrong with the settings {best} for {key}")
         print(f"{key}: {best}, a step from {1e6 * first:.0f} to {1e6 * least:.0f} µs", flush=True)
 
 

@@ -21,7 +21,7 @@ from .media import MediaEncoder
 from .reply import Reply
 from .sampling import Sampler, Sampling
 from .scheduler import Scheduler
-from .speculation import MtpDrafter
+from .speculation import Drafter
 from .stop_strings import StopFilter
 from .threads import default_threads, usable_cores, using_threads
 
@@ -84,7 +84,7 @@ class Engine:
     @property
     def assistant(self) -> Gemma4Assistant | None:
         drafter = self._scheduler.drafter
-        return drafter.assistant if isinstance(drafter, MtpDrafter) else None
+        return drafter.assistant if isinstance(drafter, Drafter) else None
 
     def load_assistant(self, source: str | os.PathLike[str], n_draft: int = 3) -> None:
         """Turn on speculative decoding: the `gemma4-assistant` file `source` drafts for the model.
@@ -98,7 +98,7 @@ class Engine:
                 raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
             with using_threads(self.threads), torch.inference_mode(False):
                 assistant = Gemma4Assistant(GGUFFile(resolve_model(source)), self.model).eval()
-            self._scheduler.drafter = MtpDrafter(assistant, n_draft)
+            self._scheduler.drafter = Drafter(assistant, n_draft)
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool = False

@@ -64,7 +64,8 @@ class Runner:
 
     def run(self, chunks: Sequence[Chunk], may_replay: bool) -> tuple[Tensor, Tensor | None]:
         """The logits and last hidden states of the wanted rows, in order. Extends the cache."""
-        count, wanted = 0, []
+        count = 0
+        wanted: list[int] = []
         for chunk in chunks:
             count += len(chunk.ids)
             wanted += range(count - chunk.wanted, count)

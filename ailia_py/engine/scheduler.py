@@ -19,7 +19,7 @@ from .cache.budget import parse_size
 from .generation import Draft, Generation
 from .lookahead import Lookahead
 from .runner import Chunk, Runner
-from .speculation import Drafter
+from .speculation import Proposer
 
 __all__ = ["Scheduler"]
 
@@ -58,7 +58,7 @@ class Scheduler:
         self._new_cache = partial(PagedCache, model, n_ctx, slots, memory)
         self._start_afresh()
         self.n_ctx = self.cache.n_ctx
-        self.drafter: Drafter | None = None
+        self.drafter: Proposer | None = None
         self.waiting: deque[Generation] = deque()
         self.preemptions = 0
         self._running: list[_Running] = []  # oldest first

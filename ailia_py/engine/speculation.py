@@ -11,10 +11,10 @@ from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from .generation import Draft, Generation
 from .runner import Runner
 
-__all__ = ["Drafter", "MtpDrafter"]
+__all__ = ["Drafter", "Proposer"]
 
 
-class Drafter(Protocol):
+class Proposer(Protocol):
     """Guesses a reply's next tokens. Verifying them leaves the model's distribution unchanged."""
 
     @property
@@ -32,7 +32,7 @@ class Drafter(Protocol):
 
 
 @dataclass(frozen=True)
-class MtpDrafter:
+class Drafter:
     """Drafts with an assistant that reads the model's own cache."""
 
     assistant: Gemma4Assistant

@@ -165,10 +165,10 @@ def store(keys: Tensor, values: Tensor, cache: LayerKV, places: Places) -> None:
         cache.keys[places.slots, :, places.positions] = keys.to(cache.keys.dtype)
         cache.values[places.slots, :, places.positions] = values.to(cache.values.dtype)
         return
-    distances = cache.block_table[places.slots, places.positions // PAGE_TOKENS]
-    distances, start = torch.where(places.slots < 0, 0, distances).tolist(), 0
-    for distance, run in groupby(distances):
-        tokens = slice(start, start := start + len(list(run)))
+    distances, stop = cache.block_table[places.slots, places.positions // PAGE_TOKENS], 0
+    for distance, run in groupby(torch.where(places.slots < 0, 0, distances).tolist()):
+        tokens = slice(stop, stop + len(list(run)))
+        stop = tokens.stop
         if distance:
             rows = places.positions[tokens] % PAGE_TOKENS
             for part, new in zip(cache.page(distance), (keys, values), strict=True):

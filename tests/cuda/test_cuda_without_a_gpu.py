@@ -19,7 +19,7 @@ from ailia_kernels.cuda import graph
 from ailia_py.engine import Sampler, Sampling
 from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.engine.runner import Chunk, Runner
-from ailia_py.engine.speculation import MtpDrafter
+from ailia_py.engine.speculation import Drafter
 from ailia_py.models import read_model
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.weights import Weights
@@ -75,7 +75,7 @@ def trace_model(shape, mode):
             sampler = SimpleNamespace(distribution=sampler.distribution, draw=lambda _: 5)
             hidden = torch.empty(shape.width, device="cuda")
             reply = SimpleNamespace(hidden=hidden, sequence=[5, 5], room=9, sampler=sampler)
-            assert len(MtpDrafter(assistant, 2).draft(runner, reply, 0, 9, may_replay=True)) == 2
+            assert len(Drafter(assistant, 2).draft(runner, reply, 0, 9, may_replay=True)) == 2
             [found.draft] = found.captured
     return found
 

@@ -29,6 +29,11 @@ class Metrics:
         gauges = {
             "ailia_slots": ("Replies that can run at once.", lambda: dispatcher.engine.parallel),
             "ailia_slots_busy": ("Replies running.", lambda: len(dispatcher.engine.running)),
+            "ailia_cache_budget_bytes": (
+                "Of the KV cache.",
+                lambda: dispatcher.engine.cache_memory,
+            ),
+            "ailia_cache_bytes": ("Held by the KV cache.", lambda: dispatcher.engine.cache_used),
             "ailia_requests_waiting": (
                 "Requests that wait for a slot.",
                 lambda: sum(not (job.running or job.done) for job in dispatcher.jobs),

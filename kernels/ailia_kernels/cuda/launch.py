@@ -35,7 +35,7 @@ def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *args: Any, **opt
         return
     overlap = overlaps(output.device)
     with torch.cuda.device_of(output):  # Triton uses the current GPU, wherever the tensors are
-        kernel[grid](output, *args, OVERLAP=overlap, launch_pdl=bool(overlap), **options)
+        kernel[grid](output, *args, OVERLAP=overlap, launch_pdl=overlap, **options)
 
 
 @cache

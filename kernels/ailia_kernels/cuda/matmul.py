@@ -27,41 +27,19 @@ def _weights(data, row, rows, span, columns, TYPE: tl.constexpr, PTX: tl.constex
 
 @triton.jit
 def matmul(
-    x,
-    data,
-    up,
-    row,
-    rows,
-    columns,
-    TYPE: tl.constexpr,
-    UP: tl.constexpr,
-    PTX: tl.constexpr,
-    LEFT: tl.constexpr,
+    x, data, up, row, rows, columns, TYPE: tl.constexpr, UP: tl.constexpr, PTX: tl.constexpr
 ):
     """Float32 [tokens, rows] with `data` and with `up`, over this program's share of columns."""
     spans = tl.cdiv(columns, SPAN)
     share = tl.cdiv(spans, tl.num_programs(1))
     first = tl.program_id(1) * share
-    total = tl.zeros((x.shape[0], row.shape[0]), tl.float32)
-    if LEFT:
-        total = total.T
+    total = tl.zeros((row.shape[0], x.shape[0]), tl.float32)
     up_total = total
     for span in range(first, tl.minimum(first + share, spans)):
         column = span * SPAN + tl.arange(0, SPAN)[None, :]
-        inputs = tl.load(x[:, None] + column, column < columns, 0)
-        if LEFT:
-            total = tl.dot(_weights(data, row, rows, span, columns, TYPE, PTX), inputs.T, total)
-            if up is not None:
-                up_total = tl.dot(
-                    _weights(up, row, rows, span, columns, UP, PTX), inputs.T, up_total
-                )
-        else:
-            total = tl.dot(inputs, _weights(data, row, rows, span, columns, TYPE, PTX).T, total)
-            if up is not None:
-                up_total = tl.dot(
-                    inputs, _weights(up, row, rows, span, columns, UP, PTX).T, up_total
-                )
-    if LEFT:
-        total, up_total = total.T, up_total.T
+        inputs = tl.load(x[:, None] + column, column < columns, 0).T
+        total = tl.dot(_weights(data, row, rows, span, columns, TYPE, PTX), inputs, total)
+        if up is not None:
+            up_total = tl.dot(_weights(up, row, rows, span, columns, UP, PTX), inputs, up_total)
     rest = REST if is_packed(TYPE) else 1.0
-    return total * rest, up_total * rest
+    return total.T * rest, up_total.T * rest

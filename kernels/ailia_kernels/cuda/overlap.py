@@ -12,12 +12,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
     """Every program calls this before it reads or writes a tensor."""
-    if OVERLAP == 1:
+    if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
-    elif OVERLAP == 2:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit

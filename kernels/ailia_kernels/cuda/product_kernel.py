@@ -15,10 +15,9 @@ def _multiply(
     x, gain, data, up, first_row, rows, columns,
     TYPE: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
     THREADS: tl.constexpr, WORDS: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Float32 [tokens, rows] with `data` and with `up`, and each token's sum of squares."""
-    if PREFETCH and tl.program_id(1) == 0:
+    if tl.program_id(1) == 0:
         last_row, size = tl.minimum(first_row + ROWS, rows), row_bytes(columns, TYPE)
         prefetch(data, first_row * size, last_row * size, OVERLAP)
         if up is not None:
@@ -27,8 +26,8 @@ def _multiply(
     await_inputs(OVERLAP)
 
     operands = data, up, first_row + tl.arange(0, ROWS), rows, columns
-    if WORDS <= 0:
-        y, up_y = matmul(x, *operands, TYPE, UP, PTX, WORDS == 0)
+    if WORDS is None:
+        y, up_y = matmul(x, *operands, TYPE, UP, PTX)
         squares = 0.0
     elif is_packed(TYPE):
         y, up_y, squares = packed_matvec(x, gain, *operands, TYPE, UP, THREADS, WORDS, PTX)
@@ -50,7 +49,7 @@ def product_kernel(
     ACTIVATION: tl.constexpr,  # without `factors`, the product with b takes their place
     TOKENS: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr,
     WORDS: tl.constexpr,  # see `matvec.py`; None for the tensor cores
-    PTX: tl.constexpr, OVERLAP: tl.constexpr, PREFETCH: tl.constexpr,
+    PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [blocks of rows * blocks of tokens, shares of the columns]."""
     # Neighbouring programs take the same rows, so that later tokens find them in the cache.
@@ -65,47 +64,20 @@ def product_kernel(
             block, which, data, rows, out = block - tl.cdiv(rows, ROWS), 2, c, rows_c, out_c
 
     # Matrices of one type share their code.
+    place = block * ROWS, rows, columns
     if C != A and which == 2:
         y, up, squares = _multiply(
-            x,
-            gain,
-            data,
-            None,
-            block * ROWS,
-            rows,
-            columns,
-            C,
-            C,
-            ROWS,
-            THREADS,
-            WORDS,
-            PTX,
-            OVERLAP,
-            PREFETCH,
+            x, gain, data, None, *place, C, C, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
     elif B != A and out_b is not None and which == 1:
         y, up, squares = _multiply(
-            x,
-            gain,
-            data,
-            None,
-            block * ROWS,
-            rows,
-            columns,
-            B,
-            B,
-            ROWS,
-            THREADS,
-            WORDS,
-            PTX,
-            OVERLAP,
-            PREFETCH,
+            x, gain, data, None, *place, B, B, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
     else:
+        gated = b if out_b is None else None
         y, up, squares = _multiply(
-            x, gain, data, b if out_b is None else None, block * ROWS, rows, columns,
-            A, B, ROWS, THREADS, WORDS, PTX, OVERLAP, PREFETCH
-        )  # fmt: skip
+            x, gain, data, gated, *place, A, B, ROWS, THREADS, WORDS, PTX, OVERLAP
+        )
 
     if eps is not None:  # a norm's factor is the same for a whole row, so it can follow the product
         factor = tl.rsqrt(squares / columns + eps)

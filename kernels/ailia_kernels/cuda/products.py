@@ -81,14 +81,13 @@ def _multiply(
     size = max(tokens, 1), sum(weight.shape[0] for weight in weights), columns
     if tokens > FEW_TOKENS:
         x, norm = normalize(x, norm, torch.bfloat16), None
-        chosen = {"WORDS": 0} | settings(f"{kind}_matmul", *size)
+        chosen = settings(f"{kind}_matmul", *size) | {"WORDS": None}
     else:
         chosen = settings(f"{kind}_matvec", *size) | {"num_stages": 1}
         chosen["TOKENS"] = 1 if tokens == 1 else FEW_TOKENS
     splits = chosen.pop("SPLITS", 1)
     if activation or cap or len(rows) > 1:  # what follows a product needs its whole sum
         splits = 1
-    chosen.setdefault("PREFETCH", 1)
     outputs = [
         x.new_empty(splits, tokens, count, dtype=dtype if splits == 1 else torch.float32)
         for count in rows

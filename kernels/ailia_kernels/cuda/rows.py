@@ -18,16 +18,9 @@ _NORM_ELEMENTS = 1024  # a program takes several rows where they are shorter tha
 
 @triton.jit(do_not_specialize=["ids", "rows"])
 def lookup_kernel(
-    out,
-    data,
-    ids,
-    rows,
-    columns,
-    TYPE: tl.constexpr,
-    N: tl.constexpr,
-    PTX: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
+    out, data, ids, rows, columns,
+    TYPE: tl.constexpr, N: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """The grid is [ids, spans]."""
     await_inputs(OVERLAP)
     index, span = tl.program_id(0).to(tl.int64), tl.program_id(1)

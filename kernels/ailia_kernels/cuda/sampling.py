@@ -75,9 +75,8 @@ def draw_kernel(
     values -= tl.max(values)
     shares, rank = tl.exp(values), tl.arange(0, MOST)
     before = (tl.cumsum(shares) - shares) / tl.sum(shares)
-    dropped = (before >= tl.where(top_p < 1, top_p, 2)) & (
-        rank > 0
-    )  # 1 keeps all, however they round
+    limit = tl.where(top_p < 1, top_p, 2)  # 1 keeps all, however they round
+    dropped = (before >= limit) & (rank > 0)
     totals = tl.cumsum(tl.where(dropped, 0, tl.exp(values / temperature)).to(tl.float64))
     passed = tl.sum(tl.where(totals > tl.max(totals) * uniform, 0, 1))  # all of them, after a NaN
     tl.store(out + row, tl.max(tl.where(rank == passed, ids, -1)))

@@ -112,16 +112,9 @@ def read_codes(block, lane, span, group, word, TYPE: tl.constexpr, N: tl.constex
 
 @triton.jit
 def read_scales(
-    block,
-    lane,
-    span,
-    group,
-    side,
-    TYPE: tl.constexpr,
-    N: tl.constexpr,
-    BY: tl.constexpr,
-    PTX: tl.constexpr,
-):
+    block, lane, span, group, side,
+    TYPE: tl.constexpr, N: tl.constexpr, BY: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
     """Of a group's first or second half: weight = scale / BY * code - minimum * REST."""
     second = span & 1
     if TYPE == "Q6_K":
@@ -165,16 +158,9 @@ def _join_four(a, b, c, d):
 
 @triton.jit
 def read_span(
-    data,
-    tile,
-    lane,
-    span,
-    columns,
-    TYPE: tl.constexpr,
-    N: tl.constexpr,
-    PTX: tl.constexpr,
-    DTYPE: tl.constexpr,
-):
+    data, tile, lane, span, columns,
+    TYPE: tl.constexpr, N: tl.constexpr, PTX: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
     """[rows, SPAN]: the weights, divided by REST."""
     word, lane, groups = tl.arange(0, 8)[None, :], lane[:, None], ()
     for group in tl.static_range(4):
