@@ -1,0 +1,97 @@
+"""Every use of PyTorch's private names. After an upgrade, this file's tests say what has moved."""
+
+from collections.abc import Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.hooks import RemovableHandle
+
+__all__ = [
+    "DispatchMode",
+    "StateDictModule",
+    "child_table",
+    "extension_path",
+    "has_global_hooks",
+    "hook_tables",
+    "hooks_registered",
+    "is_hooked",
+    "mutates",
+    "norms",
+    "tensor_tables",
+    "tree_leaves",
+    "tree_map",
+    "version",
+]
+
+# These take `vars(module)`, and are getters so that a loop over all modules can run in C.
+child_table = itemgetter("_modules")  # unlike `children()`, with repeats and None
+tensor_tables = itemgetter("_parameters", "_buffers")
+hook_tables = itemgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+
+version = attrgetter("_version")  # of a tensor: how often it was written in place
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it runs a hook, or a `forward` that replaced its own. Children aside."""
+    state = vars(module)
+    return "forward" in state or any(hook_tables(state)) or has_global_hooks()
+
+
+def hooks_registered() -> int:
+    """A number that grows whenever a hook is registered on anything."""
+    return RemovableHandle.next_id
+
+
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """The Euclidean norm of each, in one launch."""
+    return torch.stack(torch._foreach_norm(list(tensors)))
+
+
+def extension_path() -> str:
+    """The shared library through which PyTorch's OpenMP runtime can be found."""
+    return torch._C.__file__
+
+
+def mutates(operator: Any) -> bool:
+    """Whether an ATen operator writes to one of its arguments."""
+    return operator._schema.is_mutable
+
+
+class DispatchMode(TorchDispatchMode):
+    """Within `with`, every ATen operator goes through the subclass's `__torch_dispatch__`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch imports its compiler, which takes seconds
+
+
+class StateDictModule(nn.Module):
+    """A module that takes part in `state_dict` and `load_state_dict`, its parent's too."""
+
+    def before_saving(self, metadata: dict[str, Any]) -> None:
+        """What is put in `metadata` travels with the state."""
+
+    def before_loading(self, metadata: dict[str, Any]) -> str | None:
+        """Return what is wrong, starting with a tensor's name, to refuse the module's own state."""
+        return None
+
+    def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        self.before_saving(getattr(state, "_metadata", {}).get(prefix[:-1], {}))
+        super()._save_to_state_dict(state, prefix, *rest)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if problem := self.before_loading(metadata):
+            errors = rest[-1]
+            errors.append(prefix + problem)
+        else:
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
