@@ -14,6 +14,7 @@ from ailia_py.models import ARCHITECTURES, read_config
 from ailia_py.models.config import Hyperparameters
 from ailia_py.models.gemma4 import read_layers
 from ailia_py.models.layers import PackedEmbedding
+from ailia_py.models.state import RecurrentState
 from ailia_py.models.weights import Shape, Weights
 from ailia_py.projectors import Projector
 
@@ -28,10 +29,11 @@ class Assessment:
     mapped_bytes: int = 0  # of the tables that are read by row
     cache_bytes_per_token: int = 0  # in 16 bits
     context_length: int = 0
+    state_bytes_per_sequence: int = 0  # of the recurrent layers
 
 
 @dataclass(frozen=True)
-class _Rehearsal(Weights):
+class _DryRun(Weights):
     """Checks and lists the tensors that a model asks for, and reads none."""
 
     used: set[TensorInfo] = field(default_factory=set)
@@ -53,13 +55,13 @@ class _Rehearsal(Weights):
 
 
 def assess(file: GGUFFile) -> Assessment:
-    found, weights = Assessment(), _Rehearsal(file, "float32", torch.device("cpu"))
+    found, weights = Assessment(), _DryRun(file, "float32", torch.device("cpu"))
     try:
-        _rehearse(weights, found)
+        _dry_run(weights, found)
     except AiliaError as error:
         found.problem = str(error)
     # A model may leave some tensors unread. Any other file is counted whole.
-    used = weights.used if found.cache_bytes_per_token else set(file.tensors.values())
+    used = weights.used if found.context_length else set(file.tensors.values())
     held = used - weights.mapped
     values = sum(math.prod(tensor.shape) for tensor in held)
     packed = sum(map(_packed_bytes, held))
@@ -68,7 +70,7 @@ def assess(file: GGUFFile) -> Assessment:
     return found
 
 
-def _rehearse(weights: _Rehearsal, found: Assessment) -> None:
+def _dry_run(weights: _DryRun, found: Assessment) -> None:
     file = weights.file
     architecture = str(file.require("general.architecture"))
     if architecture == "clip":
@@ -82,9 +84,9 @@ def _rehearse(weights: _Rehearsal, found: Assessment) -> None:
             raise UnsupportedError(f"the adapter's type is {kind!r:.60}, not 'lora'")
     elif architecture == "gemma4-assistant":
         found.kind = "MTP assistant"
-        keys = Hyperparameters(file)
-        keys.config(read_layers(keys, {True: 0, False: 0}, owners=0))
-        found.kind += f" for gemma4 models {keys.count('embedding_length_out')} wide (--mtp)"
+        hparams = Hyperparameters(file)
+        hparams.config(read_layers(hparams, {True: 0, False: 0}, owners=0))
+        found.kind += f" for gemma4 models {hparams.count('embedding_length_out')} wide (--mtp)"
         for name in file.tensors:
             weights.info(name)
     else:
@@ -94,6 +96,11 @@ def _rehearse(weights: _Rehearsal, found: Assessment) -> None:
         ARCHITECTURES[architecture](Hyperparameters(file), weights)
         found.cache_bytes_per_token = 2 * config.cached_values_per_token
         found.context_length = config.context_length
+        found.state_bytes_per_sequence = 4 * sum(
+            math.prod(s.shape)
+            for s in config.layer_states().values()
+            if isinstance(s, RecurrentState)
+        )
 
 
 def _packed_bytes(tensor: TensorInfo) -> int:

@@ -110,4 +110,6 @@ def _summary(file: "GGUFFile", found: "Assessment") -> list[tuple[str, str]]:
     if per_token := found.cache_bytes_per_token:
         full = f"{size(per_token * found.context_length)} for all {found.context_length:,}"
         rows.append(("Cache", f"{size(per_token)} a token, {full}; double with float32"))
+    if found.state_bytes_per_sequence:
+        rows.append(("Recurrent state", f"{size(found.state_bytes_per_sequence)} a sequence"))
     return [*rows, ("Supported", "yes" if found.problem is None else f"no: {found.problem}")]

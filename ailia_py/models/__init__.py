@@ -19,10 +19,19 @@ from .phi3 import Phi3
 from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
-from .step import FIRST_CAPACITY, Step
+from .step import FIRST_CAPACITY, ForwardContext, Step
 from .weights import WeightMode, Weights, pick_device
 
-__all__ = ["ARCHITECTURES", "Config", "Decoder", "Step", "load_model", "read_config", "read_model"]
+__all__ = [
+    "ARCHITECTURES",
+    "Config",
+    "Decoder",
+    "ForwardContext",
+    "Step",
+    "load_model",
+    "read_config",
+    "read_model",
+]
 
 ARCHITECTURES: dict[str, type[Decoder]] = {
     "gemma2": Gemma2,
@@ -53,13 +62,14 @@ def _architecture(file: GGUFFile) -> type[Decoder]:
 
 
 def read_config(file: GGUFFile) -> Config:
-    """A model's sizes, without loading it."""
+    """The sizes of the model in `file`, and through them its `layer_states()`. Loads no weight."""
     return _architecture(file).read_config(Hyperparameters(file))
 
 
 def read_model(
     file: GGUFFile, device: str | torch.device | None = None, weights: WeightMode = "packed"
 ) -> Decoder:
+    """Load the model in an open `file`. `device` and `weights` are as for `load_model`."""
     architecture = _architecture(file)
 
     def build(place: torch.device) -> Decoder:
@@ -77,9 +87,10 @@ def load_model(
     device: str | torch.device | None = None,
     weights: WeightMode = "packed",
 ) -> Decoder:
-    """Load a GGUF path, `owner/repo:TYPE` on the hub, or a safetensors repository or folder.
+    """Load a language model as an `nn.Module`.
 
-    "packed" weights stay quantized; "float32" and "bfloat16" become plain `nn.Linear`s.
-    With no device, CUDA is used where it is present and the model fits.
+    `source` is a GGUF path, `owner/repo:TYPE` on the hub, or a safetensors repository or folder.
+    With no `device`, CUDA is used where it is present and the model fits.
+    `weights` that are "packed" stay quantized; "float32" and "bfloat16" become `nn.Linear`s.
     """
     return read_model(GGUFFile(resolve_model(source)), device, weights)

@@ -10,12 +10,13 @@ from typing import cast
 from torch import Tensor, nn
 
 from ailia_kernels import Activation, Norm, Rotation, Weight, ops, reference
+from ailia_kernels.torch_internals import is_hooked
 
 from .config import LayerConfig
 from .layers import PackedLinear
+from .renamed import keeps_old_keywords
 from .rotary import Rotary
-from .step import Run, Step
-from .survey import survey
+from .step import ForwardContext, Step
 
 __all__ = [
     "add_norm",
@@ -44,11 +45,12 @@ def _unbiased(*linears: nn.Module) -> bool:
     return all(linear.bias is None for linear in linears)
 
 
+@keeps_old_keywords
 def project(
-    run: Run, x: Tensor, linears: Sequence[nn.Module], norm: nn.Module | None = None
+    context: ForwardContext, x: Tensor, linears: Sequence[nn.Module], norm: nn.Module | None = None
 ) -> list[Tensor]:
-    """Several projections of one normalized input."""
-    if not run.fused:
+    """`linear(norm(x))` for each of `linears`."""
+    if not context.fused:
         x = _call(norm, x)
         return [linear(x) for linear in linears]
     products = ops.project(x.flatten(0, 1), [_weight(each) for each in linears], _operand(norm))
@@ -60,8 +62,9 @@ def project(
     ]
 
 
+@keeps_old_keywords
 def gated_mlp(
-    run: Run,
+    context: ForwardContext,
     x: Tensor,
     norm: nn.Module | None,
     gate: nn.Module,
@@ -69,40 +72,46 @@ def gated_mlp(
     down: nn.Module,
     activation: Activation,
 ) -> Tensor:
-    if run.fused and _unbiased(gate, up):
+    """`down(activation(gate(h)) * up(h))`, where `h` is `norm(x)`."""
+    if context.fused and _unbiased(gate, up):
         rows = x.flatten(0, 1)
         hidden = ops.gated_project(rows, _weight(gate), _weight(up), activation, _operand(norm))
         hidden = hidden.unflatten(0, x.shape[:2])
     else:
-        gates, values = project(run, x, [gate, up], norm)
+        gates, values = project(context, x, [gate, up], norm)
         hidden = reference.activate(gates, activation) * values
-    return project(run, hidden, [down])[0]
+    return project(context, hidden, [down])[0]
 
 
+@keeps_old_keywords
 def gate_values(
-    run: Run, x: Tensor, gate: nn.Module, values: Tensor, activation: Activation
+    context: ForwardContext, x: Tensor, gate: nn.Module, values: Tensor, activation: Activation
 ) -> Tensor:
-    if run.fused and _unbiased(gate):
+    """`activation(gate(x)) * values`."""
+    if context.fused and _unbiased(gate):
         gated = ops.gate_values(x.flatten(0, 1), _weight(gate), values.flatten(0, 1), activation)
         return gated.unflatten(0, x.shape[:2])
     return reference.activate(gate(x), activation) * values
 
 
+@keeps_old_keywords
 def add_norm(
-    run: Run,
+    context: ForwardContext,
     residual: Tensor,
     x: Tensor,
     norm: nn.Module | None = None,
     scale: Tensor | None = None,
 ) -> Tensor:
     """(residual + norm(x)) * scale."""
-    if run.fused:
+    if context.fused:
         return ops.add_norm(residual, x, _operand(norm), scale)
     return reference.add_norm(residual, _call(norm, x), None, scale)
 
 
-def logits(run: Run, x: Tensor, head: nn.Module, cap: float) -> Tensor:
-    if run.fused and _unbiased(head):
+@keeps_old_keywords
+def logits(context: ForwardContext, x: Tensor, head: nn.Module, cap: float) -> Tensor:
+    """`head(x)` in float32, squashed to within `cap` unless that is 0."""
+    if context.fused and _unbiased(head):
         return ops.capped_project(x.flatten(0, 1), _weight(head), cap).unflatten(0, x.shape[:2])
     return reference.soft_cap(head(x).float(), cap)
 
@@ -121,8 +130,9 @@ def rotate_and_store(
     return ops.rotate_and_store(heads, operands, rotation, cache, step.places)
 
 
+@keeps_old_keywords
 def attention(
-    run: Run,
+    context: ForwardContext,
     layer: LayerConfig,
     rotary: Rotary,
     projections: Sequence[Tensor],
@@ -132,16 +142,19 @@ def attention(
     """Head norms, rotary, cache write and attention.
 
     `projections` are queries, keys and values, or only queries in a layer that shares a cache.
-    The attention weights are computed, and passed through `weights_seen`, only if it is hooked.
+    The attention weights are computed, and passed through `weights_seen`, only if it is hooked
+    or replaced. `norms` are the projections' head norms, and `layer` is the calling block's.
     """
-    norms, rotation, step = norms[: len(projections)], run.rotation(rotary), run.step
-    if run.fused and step is not None:
+    layer = context.claim_cache(layer, writes=len(projections) > 1)
+    norms, rotation, step = norms[: len(projections)], context.rotation(rotary), context.step
+    if context.fused and step is not None:
         queries = rotate_and_store(step, layer, rotation, projections, norms)
-        cache, places = step.cache[layer.cache_layer], run.places(step, layer)
+        cache, places = step.cache[layer.cache_layer], context.places(step, layer)
         return ops.cached_attention(queries, cache, places, layer.scoring).flatten(1)[None]
 
     heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
-    observe = weights_seen if survey(weights_seen).hooked else None
+    unobserved = type(weights_seen) is nn.Identity and not is_hooked(weights_seen)
+    observe = None if unobserved else weights_seen
     queries, *own = (_call(norm, x) for norm, x in zip(norms, heads, strict=True))
     queries = reference.rotate(queries, rotation)
     if own:
@@ -151,11 +164,11 @@ def attention(
         if own:
             reference.store(own[0][0], own[1][0], cache, step.places)
         attend = reference.cached_attention if queries.requires_grad else ops.cached_attention
-        places = run.places(step, layer)
+        places = context.places(step, layer)
         return attend(queries[0], cache, places, layer.scoring, observe).flatten(1)[None]
     if own:
-        run.keys_and_values[layer.cache_layer] = own[0].transpose(1, 2), own[1].transpose(1, 2)
-    keys, values = run.keys_and_values[layer.cache_layer]
-    visible = run.visible(layer)
+        context.keys_and_values[layer.cache_layer] = own[0].transpose(1, 2), own[1].transpose(1, 2)
+    keys, values = context.keys_and_values[layer.cache_layer]
+    visible = context.visible(layer)
     mixed = reference.attend(queries.transpose(1, 2), keys, values, visible, layer.scoring, observe)
     return mixed.transpose(1, 2).flatten(2)

@@ -1,6 +1,7 @@
 """A decoder's sizes, read from GGUF metadata and checked."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +16,24 @@ __all__ = ["Config", "Hyperparameters", "LayerConfig"]
 
 @dataclass(frozen=True)
 class LayerConfig:
+    """One block's sizes. The block holds it as `layer`, and takes it along when it is moved."""
+
     heads: int
     key_heads: int
     head_size: int
     mlp_width: int
     scoring: Scoring
-    cache_layer: int  # whose keys and values it reads: its own index, unless it shares
+    cache_layer: int  # whose cache it uses in the file; in a pass, its position in `blk` decides
     sees_whole_images: bool = False  # an image's tokens also attend to its later ones
     conv_taps: int = 0  # of the convolution of a layer that has no key heads
+    shares_cache: bool = False  # it reads an earlier layer's keys and values, and writes none
+    input_index: int | None = None  # which of Gemma 4's per-layer inputs it was trained on
 
 
 @dataclass(frozen=True)
 class Config:
+    """The model as its file describes it. Editing `blk` does not change this."""
+
     architecture: str
     vocabulary: int
     width: int
@@ -42,14 +49,19 @@ class Config:
         layers = enumerate(self.layers)
         return {i: layer for i, layer in layers if layer.cache_layer == i and layer.key_heads}
 
-    def layer_states(self) -> dict[int, LayerState]:
-        """What each layer of the file keeps for a sequence, by its index. Some keep nothing."""
+    def layer_states(
+        self, layers: Sequence[LayerConfig | None] | None = None
+    ) -> dict[int, LayerState]:
+        """What each layer keeps for a sequence, by its index. Some keep nothing.
+
+        The layers are the file's, unless others are given.
+        """
         return {
             index: RecurrentState((layer.conv_taps - 1, self.width))
             if layer.conv_taps
             else KeysAndValues(layer.key_heads, layer.head_size, layer.scoring.window)
-            for index, layer in enumerate(self.layers)
-            if layer.cache_layer == index
+            for index, layer in enumerate(self.layers if layers is None else layers)
+            if layer is not None and layer.cache_layer == index
         }
 
     @property

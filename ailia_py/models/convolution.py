@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import LayerConfig
-from .step import Run
+from .step import ForwardContext
 
 __all__ = ["CausalConv"]
 
@@ -17,11 +17,12 @@ class CausalConv(nn.Module):
         super().__init__()
         self.weight, self.bias = weight, bias
 
-    def forward(self, x: Tensor, run: Run, layer: LayerConfig) -> Tensor:
-        if run.step is None:
-            windows = _windows(x, layer.conv_taps, run.padding)
+    def forward(self, x: Tensor, context: ForwardContext, layer: LayerConfig) -> Tensor:
+        layer = context.claim_cache(layer)
+        if context.step is None:
+            windows = _windows(x, layer.conv_taps, context.padding)
         else:
-            windows = _continued_windows(x[0], run, layer)[None]
+            windows = _continued_windows(x[0], context, layer)[None]
         mixed = (windows * self.weight.T).sum(-2).to(x.dtype)
         return mixed if self.bias is None else mixed + self.bias
 
@@ -38,15 +39,15 @@ def _windows(x: Tensor, taps: int, padding: Tensor | None) -> Tensor:
     return _windows(x[batch, order], taps, None)[batch, order.argsort(dim=1)]
 
 
-def _continued_windows(x: Tensor, run: Run, layer: LayerConfig) -> Tensor:
+def _continued_windows(x: Tensor, context: ForwardContext, layer: LayerConfig) -> Tensor:
     """The same for a step's tokens [tokens, width], whose states it reads and stores."""
-    assert run.step is not None and run.step.recurrent is not None
-    layers, before, after = run.step.recurrent
+    assert context.step is not None and context.step.recurrent is not None
+    layers, before, after = context.step.recurrent
     states = layers[layer.cache_layer]
     # Right for a sequence's first token. Not `states[before]`, which a CPU replay gives up on.
     windows = torch.cat([states.index_select(0, before), x[:, None].float()], 1)
     if len(x) > 1:
-        rows = run.window_rows(run.step, layer.conv_taps)
+        rows = context.window_rows(context.step, layer.conv_taps)
         windows = windows.flatten(0, 1).index_select(0, rows).view_as(windows)
     states.index_copy_(0, after, windows[:, 1:].detach())
     return windows

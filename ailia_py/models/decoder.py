@@ -1,32 +1,34 @@
 """What all decoders share: the embedding, the head, and the meaning of a call."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.errors import BrokenFileError, InvalidInputError
 
 from . import blocks
 from .config import Config, Hyperparameters
-from .state import KeysAndValues, LayerState
-from .step import Run, Step
-from .survey import survey
+from .layout import Layout
+from .renamed import keeps_old_keywords
+from .stack import BlockStack
+from .state import KeysAndValues, LayerState, RecurrentState
+from .step import ForwardContext, Step
 from .weights import Weights
 
 __all__ = ["Decoder"]
 
 
-class Decoder(nn.Module):
+@keeps_old_keywords
+class Decoder(BlockStack):
     """A language model. Its attributes carry the names of the GGUF's tensors."""
 
-    blk: nn.ModuleList
     embedding_scale = 1.0
     output_norm_tensor = "output_norm"  # what the file calls the last norm
     replayable = True  # false where a step reads values on the host, which no capture repeats
 
-    def __init__(self, keys: Hyperparameters, weights: Weights) -> None:
+    def __init__(self, hparams: Hyperparameters, weights: Weights) -> None:
         super().__init__()
-        self.config = config = self.read_config(keys)
+        self.config = config = self.read_config(hparams)
         self.path, self.weight_mode = weights.file.path, weights.mode
         self.tokenizer = Tokenizer(weights.file.metadata)
         if len(self.tokenizer) != config.vocabulary:
@@ -36,7 +38,7 @@ class Decoder(nn.Module):
             )
         table = (config.vocabulary, config.width)
         self.token_embd = weights.embedding("token_embd", table)
-        self.build(keys, weights)
+        self.build(hparams, weights)
         self.output_norm = weights.rms_norm(self.output_norm_tensor, config.eps, config.width)
         tied = "output.weight" not in weights
         self.output = (
@@ -44,16 +46,16 @@ class Decoder(nn.Module):
         )
 
     @staticmethod
-    def read_config(keys: Hyperparameters) -> Config:
+    def read_config(hparams: Hyperparameters) -> Config:
         """The sizes, from the header alone."""
         raise NotImplementedError
 
-    def build(self, keys: Hyperparameters, weights: Weights) -> None:
+    def build(self, hparams: Hyperparameters, weights: Weights) -> None:
         """Load `blk` and whatever else stands between the embedding and the last norm."""
         raise NotImplementedError
 
-    def transform(self, run: Run, ids: Tensor, x: Tensor) -> Tensor:
-        """The residual stream after the last block."""
+    def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
+        """The residual stream after the last block, from `x`, the embeddings of `ids`."""
         raise NotImplementedError
 
     @property
@@ -67,7 +69,7 @@ class Decoder(nn.Module):
 
     def layer_states(self) -> dict[int, LayerState]:
         """What each block keeps for a sequence, by its index in `blk`. Some keep nothing."""
-        return self.config.layer_states()
+        return self._states_of(self.layout())
 
     def embed(self, ids: Tensor, media: Tensor | None = None) -> Tensor:
         """The first block's input. The rows of `media` go, in order, where `ids` is -1."""
@@ -94,48 +96,59 @@ class Decoder(nn.Module):
             raise InvalidInputError(f"ids must be [{batch}, tokens], not {list(ids.shape)}")
         ids = ids.to(self.device)
         x = self.embed(ids) if embeddings is None else embeddings
-        run = self._start(x, step, attention_mask)
+        context = self._start(x, step, attention_mask)
         if embeddings is not None and self.config.image_opener:
-            run.find_images(ids, self.tokenizer.token_id(self.config.image_opener))
-        [x] = run.drop_unwanted(self.transform(run, ids, x))
+            context.find_images(ids, self.tokenizer.token_id(self.config.image_opener))
+        [x] = context.drop_unwanted(self.transform(context, ids, x))
         if not x.numel():
             return x.new_empty(1, 0, self.config.vocabulary, dtype=torch.float32)
         x = self.output_norm(x)
-        logits = blocks.logits(run, x, self.output, self.config.logit_cap)
-        if run.wanted is not None:
-            x, logits = x[:, run.wanted], logits[:, run.wanted]
+        with context.computing(self.output, x):
+            logits = blocks.logits(context, x, self.output, self.config.logit_cap)
+        if context.wanted is not None:
+            x, logits = x[:, context.wanted], logits[:, context.wanted]
         if step is not None:
             step.hidden = x[0]
         return logits
 
-    def _start(self, x: Tensor, step: Step | None, attention_mask: Tensor | None) -> Run:
-        found = survey(self)
-        fused = found.fusable and not (x.requires_grad and torch.is_grad_enabled())
+    def check_step(self, step: Step, x: Tensor, layout: Layout) -> None:
+        """Refuse a step that does not suit `x` and blocks of this layout: kernels trust it."""
+        if x.shape[:2] != (1, count := len(step.places.positions)):
+            raise InvalidInputError(f"the step is for [1, {count}] tokens, not {list(x.shape[:2])}")
+        columns = *step.places, step.rotary_positions, *(step.recurrent or ())[1:]
+        if any(column.shape != (count,) for column in columns):
+            raise InvalidInputError(f"a step's places, positions and rows must all be [{count}]")
+        needed = self._states_of(layout)
+        shapes = {i: s[:2] if isinstance(s, KeysAndValues) else s for i, s in needed.items()}
+        given: dict[int, object] = {i: c.keys.shape[1::2] for i, c in step.cache.items()}
+        if step.recurrent is not None:
+            given |= {
+                i: RecurrentState(rows.shape[1:]) for i, rows in step.recurrent.states.items()
+            }
+        elif any(isinstance(state, RecurrentState) for state in needed.values()):
+            raise InvalidInputError(
+                "this model has recurrent layers, so a step needs `recurrent`; "
+                "KVCache.step makes one that has it"
+            )
+        if given != shapes or step.layout not in (None, layout):
+            raise InvalidInputError(
+                "the step's cache was made for another model, or before its blocks were changed"
+            )
+
+    def _states_of(self, layout: Layout) -> dict[int, LayerState]:
+        # A subclass's blocks need not hold a `layer`. They are then taken to be the file's.
+        return self.config.layer_states(self.assign_caches(layout) if any(layout) else None)
+
+    def _start(self, x: Tensor, step: Step | None, attention_mask: Tensor | None) -> ForwardContext:
         if step is not None:
-            self._check_step(step, x)
-            positions = (step.places.positions if step.positions is None else step.positions)[None]
-            return Run(fused, positions, step, wanted=step.wanted, droppable=not found.hooked)
+            context = self.new_context(x, step.rotary_positions[None], step)
+            self.check_step(step, x, context.layout)
+            return context
         if attention_mask is None:
-            return Run(fused, torch.arange(x.shape[1], device=x.device)[None])
+            return self.new_context(x, torch.arange(x.shape[1], device=x.device)[None], None)
         if attention_mask.shape != x.shape[:2]:
             raise InvalidInputError(f"attention_mask must be {list(x.shape[:2])}, as the ids are")
         real = attention_mask.to(x.device, torch.bool)
-        return Run(fused, (real.cumsum(1) - 1).clamp(min=0), padding=~real)
-
-    def _check_step(self, step: Step, x: Tensor) -> None:
-        """Kernels write wherever a step points them."""
-        if x.shape[:2] != (1, count := len(step.places.positions)):
-            raise InvalidInputError(f"the step is for [1, {count}] tokens, not {list(x.shape[:2])}")
-        for index, state in self.layer_states().items():
-            if isinstance(state, KeysAndValues):
-                fits = index in step.cache and step.cache[index].keys.shape[1::2] == state[:2]
-            elif step.recurrent is None:
-                raise InvalidInputError(
-                    "this model has recurrent layers, so a step needs `recurrent`; "
-                    "KVCache.step makes one that has it"
-                )
-            else:
-                states = step.recurrent.states
-                fits = index in states and states[index].shape[1:] == state.shape
-            if not fits:
-                raise InvalidInputError("the step's cache was made for another model")
+        context = self.new_context(x, (real.cumsum(1) - 1).clamp(min=0), None)
+        context.padding = ~real
+        return context

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from ailia_kernels import Activation
 
 from .blocks import gated_mlp
-from .step import Run
+from .renamed import keeps_old_keywords
+from .step import ForwardContext
 from .weights import Weights
 
 __all__ = ["Expert", "mix_experts", "read_experts"]
 
 
+@keeps_old_keywords
 class Expert(nn.Module):
     """Sees only the tokens that are routed to it, as a batch of one."""
 
@@ -24,8 +26,10 @@ class Expert(nn.Module):
         self.ffn_gate, self.ffn_up, self.ffn_down = gate, up, down
         self.activation: Activation = activation
 
-    def forward(self, x: Tensor, run: Run) -> Tensor:
-        return gated_mlp(run, x, None, self.ffn_gate, self.ffn_up, self.ffn_down, self.activation)
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return gated_mlp(
+            context, x, None, self.ffn_gate, self.ffn_up, self.ffn_down, self.activation
+        )
 
 
 def read_experts(
@@ -44,8 +48,9 @@ def read_experts(
     return nn.ModuleList(Expert(next(gates), next(ups), down, activation) for down in downs)
 
 
+@keeps_old_keywords
 def mix_experts(
-    run: Run, x: Tensor, experts: nn.ModuleList, chosen: Tensor, shares: Tensor
+    context: ForwardContext, x: Tensor, experts: nn.ModuleList, chosen: Tensor, shares: Tensor
 ) -> Tensor:
     """Each token's chosen experts [batch, tokens, used], summed in those shares.
 
@@ -58,5 +63,5 @@ def mix_experts(
     for expert, group in zip(experts, groups, strict=True):
         if len(group):
             tokens = group // chosen.shape[-1]
-            mixed.index_add_(0, tokens, expert(rows[None, tokens], run)[0] * shares[group])
+            mixed.index_add_(0, tokens, expert(rows[None, tokens], context)[0] * shares[group])
     return mixed.view_as(x)

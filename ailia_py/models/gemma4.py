@@ -13,13 +13,15 @@ from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
 from .experts import mix_experts, read_experts
 from .layers import RMSNorm
+from .renamed import keeps_old_keywords
 from .rotary import Rotary, rotary_from
-from .step import Run, Step
+from .step import ForwardContext, Step
 from .weights import Weights
 
 __all__ = ["Gemma4"]
 
 
+@keeps_old_keywords
 class Gemma4Block(nn.Module):
     def __init__(
         self,
@@ -59,42 +61,50 @@ class Gemma4Block(nn.Module):
             self.post_norm = weights.rms_norm("post_norm", eps, width)
         self.layer_output_scale = weights.parameter("layer_output_scale.weight", (1,))
 
-    def forward(self, x: Tensor, run: Run, rotary: Rotary, layer_input: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, context: ForwardContext, rotary: Rotary, layer_input: Tensor | None
+    ) -> Tensor:
         linears = [each for each in (self.attn_q, self.attn_k, self.attn_v) if each is not None]
-        qkv = project(run, x, linears, self.attn_norm)
+        qkv = project(context, x, linears, self.attn_norm)
         if len(qkv) == 2:
             qkv.append(qkv[1])
         norms = self.attn_q_norm, self.attn_k_norm, self.attn_v_norm
-        mixed = attention(run, self.layer, rotary, qkv, self.attn_weights, norms)
-        [mixed] = project(run, mixed, [self.attn_output])
-        x = add_norm(run, x, mixed, self.post_attention_norm)
+        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
+        [mixed] = project(context, mixed, [self.attn_output])
+        x = add_norm(context, x, mixed, self.post_attention_norm)
 
-        mlp = self.feed_forward(x, run)
+        mlp = self.feed_forward(x, context)
         if layer_input is None:
-            return add_norm(run, x, mlp, self.post_ffw_norm, self.layer_output_scale)
-        x = add_norm(run, x, mlp, self.post_ffw_norm)
+            return add_norm(context, x, mlp, self.post_ffw_norm, self.layer_output_scale)
+        x = add_norm(context, x, mlp, self.post_ffw_norm)
 
-        [extra] = project(run, gate_values(run, x, self.inp_gate, layer_input, "gelu"), [self.proj])
-        return add_norm(run, x, extra, self.post_norm, self.layer_output_scale)
+        [extra] = project(
+            context, gate_values(context, x, self.inp_gate, layer_input, "gelu"), [self.proj]
+        )
+        return add_norm(context, x, extra, self.post_norm, self.layer_output_scale)
 
-    def write_cache(self, x: Tensor, run: Run, step: Step, rotary: Rotary) -> None:
+    def write_cache(self, x: Tensor, context: ForwardContext, step: Step, rotary: Rotary) -> None:
         """Only the keys and values, for rows whose output nobody needs."""
         linears = [each for each in (self.attn_k, self.attn_v) if each is not None]
-        own = project(run, x, linears, self.attn_norm)
+        own = project(context, x, linears, self.attn_norm)
         norms = self.attn_k_norm, self.attn_k_norm, self.attn_v_norm
+        layer = context.placed(self.layer)
         # The keys also stand in for the queries, which are thrown away.
-        rotate_and_store(step, self.layer, run.rotation(rotary), [own[0], own[0], own[-1]], norms)
+        rotate_and_store(step, layer, context.rotation(rotary), [own[0], own[0], own[-1]], norms)
 
-    def feed_forward(self, x: Tensor, run: Run) -> Tensor:
-        return gated_mlp(run, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "gelu")
+    def feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return gated_mlp(
+            context, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "gelu"
+        )
 
 
+@keeps_old_keywords
 class Gemma4ExpertBlock(Gemma4Block):
     """The 26B-A4B's block: routed experts beside the dense MLP."""
 
     def __init__(
         self,
-        keys: Hyperparameters,
+        hparams: Hyperparameters,
         config: Config,
         layer: LayerConfig,
         weights: Weights,
@@ -103,10 +113,10 @@ class Gemma4ExpertBlock(Gemma4Block):
     ) -> None:
         super().__init__(config, layer, weights, owns_cache, input_width)
         width, eps = config.width, config.eps
-        count, hidden = keys.count("expert_count"), keys.count("expert_feed_forward_length")
-        self.experts_used = keys.count("expert_used_count")
+        count, hidden = hparams.count("expert_count"), hparams.count("expert_feed_forward_length")
+        self.experts_used = hparams.count("expert_used_count")
         if self.experts_used > count:
-            raise keys.broken("expert_used_count", f"{self.experts_used}, of {count} experts")
+            raise hparams.broken("expert_used_count", f"{self.experts_used}, of {count} experts")
         self.post_ffw_norm_1 = weights.rms_norm("post_ffw_norm_1", eps, width)
         self.ffn_gate_inp_norm = RMSNorm(weights.tensor("ffn_gate_inp.scale", shape=(width,)), eps)
         self.ffn_gate_inp = weights.linear("ffn_gate_inp", (count, width))
@@ -115,67 +125,76 @@ class Gemma4ExpertBlock(Gemma4Block):
         self.expert_scales = weights.parameter("ffn_down_exps.scale", (count,))
         self.post_ffw_norm_2 = weights.rms_norm("post_ffw_norm_2", eps, width)
 
-    def feed_forward(self, x: Tensor, run: Run) -> Tensor:
-        dense = self.post_ffw_norm_1(super().feed_forward(x, run))
-        [scores] = project(run, x, [self.ffn_gate_inp], self.ffn_gate_inp_norm)
+    def feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        dense = self.post_ffw_norm_1(super().feed_forward(x, context))
+        [scores] = project(context, x, [self.ffn_gate_inp], self.ffn_gate_inp_norm)
         best, chosen = (scores.float() * x.shape[-1] ** -0.5).topk(self.experts_used)
         shares = best.softmax(-1) * self.expert_scales[chosen]
-        routed = mix_experts(run, self.pre_ffw_norm_2(x), self.experts, chosen, shares)
-        return add_norm(run, dense, routed, self.post_ffw_norm_2)
+        routed = mix_experts(context, self.pre_ffw_norm_2(x), self.experts, chosen, shares)
+        return add_norm(context, dense, routed, self.post_ffw_norm_2)
 
 
+@keeps_old_keywords
 def read_layers(
-    keys: Hyperparameters, cache_layers: dict[bool, int], owners: int
+    hparams: Hyperparameters, cache_layers: dict[bool, int], owners: int
 ) -> list[LayerConfig]:
-    """The first `owners` layers write a cache. The rest read the last one of their own kind."""
-    heads = keys.per_layer("attention.head_count")
-    key_heads = keys.per_layer("attention.head_count_kv")
-    mlp_widths = keys.per_layer("feed_forward_length")
+    """The first `owners` layers write a cache. The rest read the last one of their own kind.
+
+    `cache_layers` are another model's to start with: its sliding one under True, else its global.
+    """
+    heads = hparams.per_layer("attention.head_count")
+    key_heads = hparams.per_layer("attention.head_count_kv")
+    mlp_widths = hparams.per_layer("feed_forward_length")
     layers = []
     for i, sliding in enumerate(
-        map(bool, keys.per_layer("attention.sliding_window_pattern", least=0))
+        map(bool, hparams.per_layer("attention.sliding_window_pattern", least=0))
     ):
         if i < owners:
             cache_layers = cache_layers | {sliding: i}
         if sliding not in cache_layers:
-            raise keys.broken(
+            raise hparams.broken(
                 "attention.shared_kv_layers", f"too large: layer {i} has no cache to read"
             )
-        size = keys.count("attention.key_length_swa" if sliding else "attention.key_length")
-        scoring = Scoring(1.0, keys.count("attention.sliding_window") if sliding else 0)
-        layers.append(
-            LayerConfig(heads[i], key_heads[i], size, mlp_widths[i], scoring, cache_layers[sliding])
-        )
+        size = hparams.count("attention.key_length_swa" if sliding else "attention.key_length")
+        scoring = Scoring(1.0, hparams.count("attention.sliding_window") if sliding else 0)
+        sizes = heads[i], key_heads[i], size, mlp_widths[i]
+        layers.append(LayerConfig(*sizes, scoring, cache_layers[sliding], shares_cache=i >= owners))
     return layers
 
 
-def read_rotaries(keys: Hyperparameters, weights: Weights) -> tuple[Rotary, Rotary]:
+@keeps_old_keywords
+def read_rotaries(hparams: Hyperparameters, weights: Weights) -> tuple[Rotary, Rotary]:
     """For the global layers, and for the sliding ones."""
     return (
-        rotary_from(keys, weights, keys.count("attention.key_length")),
-        rotary_from(keys, weights, keys.count("attention.key_length_swa"), local=True),
+        rotary_from(hparams, weights, hparams.count("attention.key_length")),
+        rotary_from(hparams, weights, hparams.count("attention.key_length_swa"), local=True),
     )
 
 
+@keeps_old_keywords
 class Gemma4(Decoder):
     @staticmethod
-    def read_config(keys: Hyperparameters) -> Config:
-        owners = keys.depth - keys.count("attention.shared_kv_layers", 0)
-        # No key says so, but E2B and E4B, which have per-layer inputs, read images causally.
-        whole_images = not keys.count("embedding_length_per_layer_input", 0)
+    def read_config(hparams: Hyperparameters) -> Config:
+        owners = hparams.depth - hparams.count("attention.shared_kv_layers", 0)
+        has_inputs = hparams.count("embedding_length_per_layer_input", 0) > 0
+        whole_images = not has_inputs  # no key says so, but E2B and E4B read images causally
         layers = [
-            replace(layer, sees_whole_images=whole_images and layer.scoring.window > 0)
-            for layer in read_layers(keys, {}, owners)
+            replace(
+                layer,
+                sees_whole_images=whole_images and layer.scoring.window > 0,
+                input_index=index if has_inputs else None,
+            )
+            for index, layer in enumerate(read_layers(hparams, {}, owners))
         ]
-        config = keys.config(layers, keys.real("final_logit_softcapping", 0.0))
+        config = hparams.config(layers, hparams.real("final_logit_softcapping", 0.0))
         return replace(config, image_opener="<|image>" if whole_images else "")
 
-    def build(self, keys: Hyperparameters, weights: Weights) -> None:
+    def build(self, hparams: Hyperparameters, weights: Weights) -> None:
         config = self.config
         self.embedding_scale = config.width**0.5
-        self.input_width = size = keys.count("embedding_length_per_layer_input", 0)
+        self.input_width = size = hparams.count("embedding_length_per_layer_input", 0)
         if size:
-            total = size * keys.depth
+            total = size * hparams.depth
             self.per_layer_token_embd = weights.mapped_table(
                 "per_layer_token_embd", (config.vocabulary, total)
             )
@@ -183,41 +202,46 @@ class Gemma4(Decoder):
                 "per_layer_model_proj", (total, config.width)
             )
             self.per_layer_proj_norm = weights.rms_norm("per_layer_proj_norm", config.eps, size)
-        has_experts = keys.count("expert_count", 0) > 0
+        has_experts = hparams.count("expert_count", 0) > 0
         self.replayable = not has_experts
-        block_type = partial(Gemma4ExpertBlock, keys) if has_experts else Gemma4Block
+        block_type = partial(Gemma4ExpertBlock, hparams) if has_experts else Gemma4Block
         self.blk = nn.ModuleList(
-            block_type(config, layer, weights.at(f"blk.{i}"), layer.cache_layer == i, size)
+            block_type(config, layer, weights.at(f"blk.{i}"), not layer.shares_cache, size)
             for i, layer in enumerate(config.layers)
         )
-        self.rotary, self.rotary_swa = read_rotaries(keys, weights)
+        self.rotary, self.rotary_swa = read_rotaries(hparams, weights)
 
-    def layer_inputs(self, run: Run, ids: Tensor, x: Tensor) -> Tensor:
+    def layer_inputs(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
         """What each layer gets besides the stream: [layers, batch, tokens, input width]."""
         shape = (len(self.config.layers), self.input_width)
         if not self.input_width:
             return x.new_empty(shape[0], *ids.shape, 0)
         looked_up = self.per_layer_token_embd(ids.clamp(min=0)).to(x.dtype)  # media takes row 0
-        [projected] = project(run, x, [self.per_layer_model_proj])
-        inputs = add_norm(
-            run,
-            (looked_up * self.input_width**0.5).unflatten(-1, shape),
-            (projected / self.embedding_scale).unflatten(-1, shape),
-            self.per_layer_proj_norm,
-        )
+        projection, norm = self.per_layer_model_proj, self.per_layer_proj_norm
+        with context.computing(projection, norm, x, looked_up):
+            [projected] = project(context, x, [projection])
+            inputs = add_norm(
+                context,
+                (looked_up * self.input_width**0.5).unflatten(-1, shape),
+                (projected / self.embedding_scale).unflatten(-1, shape),
+                norm,
+            )
         return (inputs * 0.5**0.5).permute(2, 0, 1, 3)
 
-    def transform(self, run: Run, ids: Tensor, x: Tensor) -> Tensor:
-        inputs = self.layer_inputs(run, ids, x)
-        last_writer = max(self.config.cached_layers)
-        for index, (block, layer) in enumerate(zip(self.blk, self.config.layers, strict=True)):
-            rotary = self.rotary_swa if layer.scoring.window else self.rotary
-            if index == last_writer and run.fused and run.step and run.wanted is not None:
-                cast(Gemma4Block, block).write_cache(x, run, run.step, rotary)
-                x, inputs = run.drop_unwanted(x, inputs)
+    def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
+        inputs, blocks = self.layer_inputs(context, ids, x), list(self.placed_blocks(context))
+        last_writer = max(self.config.layer_states(context.layers), default=-1)
+        for index, block, layer in blocks:
+            rotary = self.rotary_swa if layer and layer.scoring.window else self.rotary
+            narrows = index == last_writer and context.wanted is not None
+            if narrows and context.step and context.can_fuse(block, rotary, x):
+                with context.computing(block, index=index):
+                    cast(Gemma4Block, block).write_cache(x, context, context.step, rotary)
+                x, inputs = context.drop_unwanted(x, inputs)
             elif index > last_writer:
-                x, inputs = run.drop_unwanted(x, inputs)
+                x, inputs = context.drop_unwanted(x, inputs)
             if not x.numel():
                 break
-            x = block(x, run, rotary, inputs[index] if self.input_width else None)
+            own = None if layer is None or layer.input_index is None else inputs[layer.input_index]
+            x = context.call_block(index, block, x, rotary, own)
         return x

@@ -10,8 +10,9 @@ from .blocks import logits, project
 from .config import Hyperparameters
 from .decoder import Decoder
 from .gemma4 import Gemma4Block, read_layers, read_rotaries
-from .step import Run, Step
-from .survey import survey
+from .layout import Layout, assign_caches
+from .stack import BlockStack
+from .step import Step
 from .weights import Weights
 
 __all__ = ["Gemma4Assistant"]
@@ -19,14 +20,14 @@ __all__ = ["Gemma4Assistant"]
 _ARCHITECTURE = "gemma4-assistant"
 
 
-class Gemma4Assistant(nn.Module):
+class Gemma4Assistant(BlockStack):
     """Raises `InvalidInputError` unless the file is an assistant that fits the target."""
 
     def __init__(self, file: GGUFFile, target: Decoder) -> None:
         super().__init__()
-        keys = _checked_keys(file, target)
+        hparams = _checked_hparams(file, target)
         caches = {bool(layer.scoring.window): i for i, layer in target.config.cached_layers.items()}
-        self.config = config = keys.config(read_layers(keys, caches, owners=0))
+        self.config = config = hparams.config(read_layers(hparams, caches, owners=0))
         if config.vocabulary != target.config.vocabulary:
             raise _mismatch(file, "vocabulary size", config.vocabulary, target.config.vocabulary)
         for layer in config.layers:
@@ -35,6 +36,8 @@ class Gemma4Assistant(nn.Module):
             if ours != theirs:
                 raise _mismatch(file, "count and size of key heads", ours, theirs)
 
+        self._target_layout = target.layout  # as an attribute, the target would be a submodule
+        self._check_step = target.check_step
         weights = Weights(file, target.weight_mode, target.device)
         width, outer = config.width, target.config.width
         self.pre_projection = weights.linear("nextn.pre_projection", (width, 2 * outer))
@@ -42,10 +45,13 @@ class Gemma4Assistant(nn.Module):
             Gemma4Block(config, layer, weights.at(f"blk.{i}"), owns_cache=False, input_width=0)
             for i, layer in enumerate(config.layers)
         )
-        self.rotary, self.rotary_swa = read_rotaries(keys, weights)
+        self.rotary, self.rotary_swa = read_rotaries(hparams, weights)
         self.output_norm = weights.rms_norm("output_norm", config.eps, width)
         self.output = weights.linear("token_embd", (config.vocabulary, width))
         self.post_projection = weights.linear("nextn.post_projection", (outer, width))
+
+    def assign_caches(self, layout: Layout) -> Layout:
+        return assign_caches(layout, earlier=self._target_layout())
 
     def forward(self, embeddings: Tensor, hidden: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         """Logits, and the hidden state for the next draft.
@@ -53,12 +59,19 @@ class Gemma4Assistant(nn.Module):
         Both inputs are the target's, [1, tokens, its width]: its embedding of the newest token,
         and its last hidden state at the position before. The step's cache is only read.
         """
-        run = Run(survey(self).fusable, step.places.positions[None], step)
-        [x] = project(run, torch.cat([embeddings, hidden], -1), [self.pre_projection])
-        for block, layer in zip(self.blk, self.config.layers, strict=True):
-            x = block(x, run, self.rotary_swa if layer.scoring.window else self.rotary, None)
+        x = torch.cat([embeddings, hidden], -1)
+        self._check_step(step, x, self._target_layout())
+        context = self.new_context(x, step.rotary_positions[None], step)
+        context.written.update(step.cache)
+        with context.computing(self.pre_projection):
+            [x] = project(context, x, [self.pre_projection])
+        for index, block, layer in self.placed_blocks(context):
+            rotary = self.rotary_swa if layer and layer.scoring.window else self.rotary
+            x = context.call_block(index, block, x, rotary, None)
         x = self.output_norm(x)
-        return logits(run, x, self.output, cap=0), project(run, x, [self.post_projection])[0]
+        with context.computing(self.output, self.post_projection, x):
+            [hidden] = project(context, x, [self.post_projection])
+            return logits(context, x, self.output, cap=0), hidden
 
 
 def _mismatch(file: GGUFFile, what: str, ours: object, theirs: object) -> InvalidInputError:
@@ -67,7 +80,7 @@ def _mismatch(file: GGUFFile, what: str, ours: object, theirs: object) -> Invali
     )
 
 
-def _checked_keys(file: GGUFFile, target: Decoder) -> Hyperparameters:
+def _checked_hparams(file: GGUFFile, target: Decoder) -> Hyperparameters:
     architecture = str(file.require("general.architecture"))
     if architecture in ("gemma4_assistant", "gemma4_mtp"):
         raise UnsupportedError(
@@ -77,12 +90,12 @@ def _checked_keys(file: GGUFFile, target: Decoder) -> Hyperparameters:
         raise InvalidInputError(f"{file.path.name} is {architecture!r:.60}, not {_ARCHITECTURE}")
     if target.config.architecture != "gemma4":
         raise _mismatch(file, "architecture", "gemma4", target.config.architecture)
-    keys = Hyperparameters(file)
-    if (width := keys.count("embedding_length_out")) != target.config.width:
+    hparams = Hyperparameters(file)
+    if (width := hparams.count("embedding_length_out")) != target.config.width:
         raise _mismatch(file, "width", width, target.config.width)
     if (
         file.metadata.get("tokenizer.ggml.tokens", target.tokenizer.tokens)
         != target.tokenizer.tokens
     ):
         raise InvalidInputError(f"{file.path.name} assists a model with another vocabulary")
-    return keys
+    return hparams

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ailia_kernels import Norm, Packed, ops, reference
+from ailia_kernels.torch_internals import StateDictModule
 from ailia_py.errors import InvalidInputError
 
 __all__ = ["NarrowLinear", "PackedEmbedding", "PackedLinear", "RMSNorm", "frozen", "plain_linear"]
@@ -43,7 +44,7 @@ class RMSNorm(nn.Module):
         return f"{'no weight' if self.weight is None else len(self.weight)}, eps={self.eps:.0e}"
 
 
-class _PackedMatrix(nn.Module):
+class _PackedMatrix(StateDictModule):
     def __init__(self, packed: Packed) -> None:
         super().__init__()
         # A parameter, unlike a buffer, stays tied to the output head when the model moves.
@@ -66,19 +67,15 @@ class _PackedMatrix(nn.Module):
         """The matrix as floats."""
         return ops.dequantize(self.packed, dtype)
 
-    def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        super()._save_to_state_dict(state, prefix, *rest)
-        if hasattr(state, "_metadata"):
-            state._metadata[prefix[:-1]]["quantization"] = self.quantization.name
+    def before_saving(self, metadata: dict[str, Any]) -> None:
+        metadata["quantization"] = self.quantization.name
 
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+    def before_loading(self, metadata: dict[str, Any]) -> str | None:
         # Q4_0 and Q4_K take the same number of bytes, so the shape alone would let one through.
         saved, own = metadata.get("quantization"), self.quantization.name
         if saved in (None, own):
-            super()._load_from_state_dict(state, prefix, metadata, *rest)
-        else:
-            errors = rest[-1]
-            errors.append(f"{prefix}weight is {saved} in the state, and {own} in this model")
+            return None
+        return f"weight is {saved} in the state, and {own} in this model"
 
 
 class PackedLinear(_PackedMatrix):

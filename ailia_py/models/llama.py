@@ -8,13 +8,15 @@ from ailia_py.errors import UnsupportedError
 from .blocks import add_norm, attention, gated_mlp, project
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
+from .renamed import keeps_old_keywords
 from .rotary import Rotary, rotary_from
-from .step import Run
+from .step import ForwardContext
 from .weights import Weights
 
 __all__ = ["Llama", "LlamaBlock", "read_layers"]
 
 
+@keeps_old_keywords
 class LlamaBlock(nn.Module):
     def __init__(self, config: Config, layer: LayerConfig, weights: Weights) -> None:
         super().__init__()
@@ -32,60 +34,65 @@ class LlamaBlock(nn.Module):
         self.ffn_up = weights.linear("ffn_up", (layer.mlp_width, width))
         self.ffn_down = weights.linear("ffn_down", (width, layer.mlp_width))
 
-    def forward(self, x: Tensor, run: Run, rotary: Rotary) -> Tensor:
-        x = add_norm(run, x, self.attend(x, run, rotary))
-        return add_norm(run, x, self.feed_forward(x, run, "silu"))
+    def forward(self, x: Tensor, context: ForwardContext, rotary: Rotary) -> Tensor:
+        x = add_norm(context, x, self.attend(x, context, rotary))
+        return add_norm(context, x, self.feed_forward(x, context, "silu"))
 
     def attend(
         self,
         x: Tensor,
-        run: Run,
+        context: ForwardContext,
         rotary: Rotary,
         query_norm: nn.Module | None = None,
         key_norm: nn.Module | None = None,
     ) -> Tensor:
-        qkv = project(run, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
+        qkv = project(context, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
         norms = query_norm, key_norm, None
-        mixed = attention(run, self.layer, rotary, qkv, self.attn_weights, norms)
-        return project(run, mixed, [self.attn_output])[0]
+        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
+        return project(context, mixed, [self.attn_output])[0]
 
-    def feed_forward(self, x: Tensor, run: Run, activation: Activation) -> Tensor:
+    def feed_forward(self, x: Tensor, context: ForwardContext, activation: Activation) -> Tensor:
         linears = self.ffn_gate, self.ffn_up, self.ffn_down
-        return gated_mlp(run, x, self.ffn_norm, *linears, activation)
+        return gated_mlp(context, x, self.ffn_norm, *linears, activation)
 
 
-def read_layers(keys: Hyperparameters, least_key_heads: int = 1) -> list[LayerConfig]:
-    """Layers that each write a cache, and all have the file's window if it names one."""
-    if keys.count("expert_count", 0):
-        raise UnsupportedError(f"{keys.architecture} models with experts are not supported")
-    heads = keys.per_layer("attention.head_count")
-    key_heads = keys.per_layer("attention.head_count_kv", heads, least_key_heads)
-    mlp_widths = keys.per_layer("feed_forward_length")
-    size = keys.count("attention.key_length", max(1, keys.width // heads[0]))
-    scoring = Scoring(size**-0.5, keys.count("attention.sliding_window", 0))
+@keeps_old_keywords
+def read_layers(hparams: Hyperparameters, least_key_heads: int = 1) -> list[LayerConfig]:
+    """Layers that each write a cache, and all have the file's window if it names one.
+
+    With `least_key_heads` 0, a layer may have none, and the caller says what it does instead.
+    """
+    if hparams.count("expert_count", 0):
+        raise UnsupportedError(f"{hparams.architecture} models with experts are not supported")
+    heads = hparams.per_layer("attention.head_count")
+    key_heads = hparams.per_layer("attention.head_count_kv", heads, least_key_heads)
+    mlp_widths = hparams.per_layer("feed_forward_length")
+    size = hparams.count("attention.key_length", max(1, hparams.width // heads[0]))
+    scoring = Scoring(size**-0.5, hparams.count("attention.sliding_window", 0))
     return [
         LayerConfig(heads[i], key_heads[i], size, mlp_widths[i], scoring, i)
-        for i in range(keys.depth)
+        for i in range(hparams.depth)
     ]
 
 
+@keeps_old_keywords
 class Llama(Decoder):
     block_type: type[LlamaBlock] = LlamaBlock
     interleaved = True  # the converter permutes queries and keys so that neighbours turn together
 
     @staticmethod
-    def read_config(keys: Hyperparameters) -> Config:
-        return keys.config(read_layers(keys))
+    def read_config(hparams: Hyperparameters) -> Config:
+        return hparams.config(read_layers(hparams))
 
-    def build(self, keys: Hyperparameters, weights: Weights) -> None:
+    def build(self, hparams: Hyperparameters, weights: Weights) -> None:
         self.blk = nn.ModuleList(
             self.block_type(self.config, layer, weights.at(f"blk.{index}"))
             for index, layer in enumerate(self.config.layers)
         )
         size = self.config.layers[0].head_size
-        self.rotary = rotary_from(keys, weights, size, interleaved=self.interleaved)
+        self.rotary = rotary_from(hparams, weights, size, interleaved=self.interleaved)
 
-    def transform(self, run: Run, ids: Tensor, x: Tensor) -> Tensor:
-        for block in self.blk:
-            x = block(x, run, self.rotary)
+    def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
+        for index, block, _ in self.placed_blocks(context):
+            x = context.call_block(index, block, x, self.rotary)
         return x

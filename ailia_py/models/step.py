@@ -1,18 +1,21 @@
 """What a decoder is told about the tokens of one forward pass."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ailia_kernels import LayerCache, Places, Rotation
+from ailia_py.errors import InvalidInputError
 
 from .config import LayerConfig
+from .layout import Layout
 from .rotary import Rotary
 from .state import RecurrentRows
 
-__all__ = ["FIRST_CAPACITY", "Run", "Step"]
+__all__ = ["FIRST_CAPACITY", "ForwardContext", "Run", "Step"]
 
 FIRST_CAPACITY = 4096  # positions of a new cache
 
@@ -26,15 +29,20 @@ class Step:
     wanted: Tensor | None = None  # the rows that need logits; None for all
     hidden: Tensor | None = None  # set by the model: those rows after the last norm
     n_ctx: int = 0  # the most positions that the cache will ever hold; 0 for the model's own
-    positions: Tensor | None = None  # for the rotary, where they are not the cache's rows
+    positions: Tensor | None = None  # [tokens]: for the rotary, where they are not the cache's rows
     recurrent: RecurrentRows | None = None
+    layout: Layout | None = None  # the model's `layout()` when the cache was made, to be checked
+
+    @property
+    def rotary_positions(self) -> Tensor:
+        return self.places.positions if self.positions is None else self.positions
 
 
 @dataclass
-class Run:
+class ForwardContext:
     """The state that the blocks of one forward pass share."""
 
-    fused: bool  # whether blocks may skip their child modules
+    fused: bool  # whether the code that is running may skip its child modules
     positions: Tensor  # [batch, tokens]
     step: Step | None = None
     padding: Tensor | None = None  # without a cache: bool [batch, tokens]
@@ -43,9 +51,66 @@ class Run:
     ahead: Tensor | None = None  # [batch, tokens]: how much of its image follows each token
     keys_and_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     _rotations: dict[Rotary, Rotation] = field(default_factory=dict)
+    may_fuse: bool = False  # whether those parts may be fused that hold nothing foreign
+    foreign: frozenset[int] = frozenset()  # see `Fusion`
+    layout: Layout = ()
+    layers: Layout = ()  # the same, with their caches assigned
+    index: int | None = None  # in `blk`, of the block that is running
+    written: set[int] = field(default_factory=set)  # the caches that hold this pass's tokens
     _window_rows: dict[int, Tensor] = field(default_factory=dict)
 
+    def can_fuse(self, *operands: object) -> bool:
+        """Whether code over these modules and tensors may hand their weights to kernels."""
+        tracking = torch.is_grad_enabled()
+        return (self.fused or self.may_fuse) and not any(
+            id(each) in self.foreign or (tracking and getattr(each, "requires_grad", False))
+            for each in operands
+        )
+
+    @contextmanager
+    def computing(self, *operands: object, index: int | None = None) -> Iterator[None]:
+        """Within `with`, `fused` suits these modules and tensors. `index` names a block."""
+        before = self.fused, self.index
+        self.fused, self.index = self.can_fuse(*operands), index
+        try:
+            yield
+        finally:
+            self.fused, self.index = before
+
+    def call_block(self, index: int, block: nn.Module, x: Tensor, *others: object) -> Tensor:
+        """`block(x, self, *others)`, as the block at that position of `blk`."""
+        with self.computing(block, x, *others, index=index):
+            return block(x, self, *others)
+
+    def placed(self, layer: LayerConfig) -> LayerConfig:
+        """The running block's `layer`, with the `cache_layer` that its position gives it."""
+        if self.index is None or layer is (placed := self.layers[self.index]):
+            return layer
+        if placed is None or replace(layer, cache_layer=placed.cache_layer) != placed:
+            raise InvalidInputError(
+                f"blk.{self.index} runs a block that is not the first among its submodules, nor "
+                "like it; make the block a submodule, or give it its own position in blk"
+            )
+        return placed
+
+    def claim_cache(self, layer: LayerConfig, writes: bool = True) -> LayerConfig:
+        """`placed(layer)`, for a block that is about to write its cache, or only to read one."""
+        layer, name = self.placed(layer), "a block" if self.index is None else f"blk.{self.index}"
+        if writes:
+            if self.step is not None and layer.cache_layer in self.written:
+                raise InvalidInputError(
+                    f"{name} would write one cache twice in a step; "
+                    "give each call of a block its own position in blk"
+                )
+            self.written.add(layer.cache_layer)
+        elif self.index is not None and layer.cache_layer not in self.written:
+            raise InvalidInputError(
+                f"{name} reads the keys and values of blk.{layer.cache_layer}, which did not run"
+            )
+        return layer
+
     def rotation(self, rotary: Rotary) -> Rotation:
+        """The angles at this pass's positions, computed once for all blocks."""
         if rotary not in self._rotations:
             self._rotations[rotary] = rotary(self.positions)
         return self._rotations[rotary]
@@ -72,8 +137,11 @@ class Run:
         if self.step is None or self.wanted is None or not self.droppable:
             return tensors
         rows, self.wanted = self.wanted, None
-        self.step = Step(self.step.cache, Places(*(column[rows] for column in self.step.places)))
         self.positions = self.positions[:, rows]
+        places = Places(*(column[rows] for column in self.step.places))
+        self.step = Step(
+            self.step.cache, places, n_ctx=self.step.n_ctx, positions=self.positions[0]
+        )
         self.ahead = None if self.ahead is None else self.ahead[:, rows]
         self._rotations.clear()
         return tuple(tensor[..., rows, :] for tensor in tensors)
@@ -105,3 +173,6 @@ class Run:
         if self.padding is not None:  # padding sees itself, so that no softmax is empty
             visible = visible & ~self.padding[:, None] | (order[:, None] == order)
         return visible[:, None]
+
+
+Run = ForwardContext  # its released name

@@ -1,24 +1,30 @@
 """The one check that decides whether fast paths may run: they must never change what is seen."""
 
+import warnings
+import weakref
+from collections.abc import Iterable
+from functools import cached_property
 from itertools import chain, filterfalse, repeat
-from operator import attrgetter, contains, is_, itemgetter
+from operator import attrgetter, contains, is_
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as global_state
-from torch.utils.hooks import RemovableHandle
 
-__all__ = ["Survey", "Watcher", "is_foreign", "survey"]
+from ailia_kernels import torch_internals as internals
+
+from .config import LayerConfig
+from .layout import Layout
+
+__all__ = ["Fusion", "Survey", "Watcher", "is_foreign", "survey"]
 
 _STOCK = {nn.Embedding, nn.Identity, nn.Linear, nn.ModuleList}
-_HOOKS = itemgetter(
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-)
-_MEMBERS = itemgetter("_modules", "_parameters", "_buffers")
+_OURS = "ailia_py."
 
 
 class Survey(NamedTuple):
+    """What an engine must know before it reuses a cache or replays a step."""
+
     hooked: bool  # someone watches, or edits, what passes between the modules
     fusable: bool  # no hook, no foreign module such as an adapter, and no gradient wanted
     versions: list[int]  # of every module, weight and buffer
@@ -31,8 +37,17 @@ class Survey(NamedTuple):
             return self.versions
         # Fused optimizers write without counting a version, so these are known by their values.
         with torch.no_grad():
-            norms = torch.stack(torch._foreach_norm(self.trained)).float()
+            norms = internals.norms(self.trained).float()
         return self.versions + norms.view(torch.int32).tolist()
+
+
+class Fusion(NamedTuple):
+    """What a forward pass must know before it hands a module's weight to a kernel."""
+
+    hooked: bool
+    allowed: bool  # no hook, and no gradient wanted for a weight
+    foreign: frozenset[int]  # the `id` of each module that is foreign or holds one that is
+    layout: Layout
 
 
 def is_foreign(module: nn.Module) -> bool:
@@ -41,62 +56,144 @@ def is_foreign(module: nn.Module) -> bool:
 
 
 def survey(model: nn.Module) -> Survey:
-    return Watcher(model).read()
+    """Walks all of `model`'s modules. To ask again and again, keep a `Watcher`."""
+    return Watcher(model).survey()
 
 
 class Watcher:
     """Surveys one model before every step, and walks its modules again only if they changed.
 
-    A GPU decodes a token in about the time of one walk, so the other checks loop in C.
+    It does not keep the model alive, so a model may own one and still be freed at once.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self._walk()
+        self.model = weakref.ref(model)
+        self._tree = _Tree(model)
+        self._reported: set[type] = set()
 
     def survey(self) -> Survey:
-        if self._changed():
-            self._walk()
-        return self.read()
-
-    def read(self) -> Survey:
-        """The survey of the modules that the last walk found."""
-        replaced = any(map(contains, self._states, repeat("forward")))
-        hooked = replaced or any(self._hooks) or bool(global_state._has_any_global_hook())
-        trained = list(filter(attrgetter("requires_grad"), self._weights))
-        fusable = not (hooked or self._foreign or (trained and torch.is_grad_enabled()))
-        addresses = map(Tensor.data_ptr, self._weights)
-        versions = [*self._ids, *addresses, *map(attrgetter("_version"), self._counted)]
+        _, tree, hooked = self._look()
+        trained = tree.trained()
+        fusable = not (hooked or tree.foreign or (trained and torch.is_grad_enabled()))
+        addresses = map(Tensor.data_ptr, tree.weights)
+        versions = [*tree.ids, hash(tree.layout()), *addresses]
+        versions += map(internals.version, tree.versioned)
         return Survey(hooked, fusable, versions, trained)
 
-    def _walk(self) -> None:
-        """Reads the modules' own tables: `modules()` is slower, and loads a projector's towers."""
-        self._modules = modules = [self.model]
-        for module in modules:
-            modules += [child for child in module._modules.values() if child is not None]
-        self._ids, self._types = list(map(id, modules)), list(map(type, modules))
-        self._foreign = any(map(is_foreign, dict(zip(self._types, modules, strict=True)).values()))
-        self._states = list(map(vars, modules))
-        self._hooks = list(chain.from_iterable(map(_HOOKS, self._states)))
-        self._hooks_made = RemovableHandle.next_id
-        tables = list(chain.from_iterable(map(_MEMBERS, self._states)))
+    def fusion(self) -> Fusion:
+        """Cheaper than `survey`. Warns of each class of foreign module, the first time."""
+        model, tree, hooked = self._look()
+        if new := tree.unknown_types - self._reported:
+            self._reported |= new
+            _warn_of(model, new)
+        allowed = not (hooked or (torch.is_grad_enabled() and tree.trained()))
+        return Fusion(hooked, allowed, tree.foreign, tree.layout())
+
+    def layout(self) -> Layout:
+        return self._look()[1].layout()
+
+    def _look(self) -> tuple[nn.Module, "_Tree", bool]:
+        """The model, its present tree, and whether anything in it is hooked."""
+        if (model := self.model()) is None:
+            raise ReferenceError("the model that was watched no longer exists")
+        if (tree := self._tree).differs_from(model):
+            self._tree = tree = _Tree(model)
+        return model, tree, internals.is_hooked(model) or tree.hooked()
+
+
+class _Tree:
+    """The live tables of a model's modules, and what they held when it was walked.
+
+    A GPU decodes a token in about the time of one walk, so the checks loop in C.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = _walk(model)
+        states = list(map(vars, modules))
+        self._descendants, self._states = modules[1:], states[1:]
+        self._types = list(map(type, modules))
+        self._hooks = list(chain.from_iterable(map(internals.hook_tables, self._states)))
+        self._hooks_registered = internals.hooks_registered()
+
+        self._parents = list(filter(internals.child_table, self._states))
+        self._child_tables = self._read_child_tables(model)
+        tensor_tables = list(chain.from_iterable(map(internals.tensor_tables, states)))
+        tables = [*map(internals.child_table, states), *tensor_tables]
         self._empty = list(filterfalse(None, tables))
         self._filled = [table.values() for table in tables if table]
         self._members = list(chain.from_iterable(self._filled))
-        self._weights = [
-            weight
-            for module in modules
-            for weight in (*module._parameters.values(), *module._buffers.values())
-            if weight is not None
-        ]
-        self._counted = [weight for weight in self._weights if not weight.is_inference()]
+        self.ids = list(map(id, [model, *self._members, *self._types]))
+        self.weights = [w for table in tensor_tables for w in table.values() if w is not None]
 
-    def _changed(self) -> bool:
+        foreign = {
+            t for t, m in dict(zip(self._types, modules, strict=True)).items() if is_foreign(m)
+        }
+        self.unknown_types = {kind for kind in foreign if not kind.__module__.startswith(_OURS)}
+        self.foreign = frozenset(
+            id(m) for m in modules if foreign and not foreign.isdisjoint(map(type, _walk(m)))
+        )
+        positions = internals.child_table(states[0]).get("blk")
+        self._blocks = [] if positions is None else list(map(_block_in, _children(positions)))
+
+    @cached_property
+    def versioned(self) -> list[Tensor]:
+        return list(filterfalse(Tensor.is_inference, self.weights))
+
+    def trained(self) -> list[Tensor]:
+        return list(filter(attrgetter("requires_grad"), self.weights))
+
+    def layout(self) -> Layout:
+        return tuple(None if block is None else vars(block)["layer"] for block in self._blocks)
+
+    def hooked(self) -> bool:
+        return any(self._hooks) or any(map(contains, self._states, repeat("forward")))
+
+    def differs_from(self, model: nn.Module) -> bool:
         members = list(chain.from_iterable(self._filled))
         return (
-            self._hooks_made != RemovableHandle.next_id  # perhaps into a table that was replaced
+            self._hooks_registered != internals.hooks_registered()  # perhaps into a new table
             or any(self._empty)
             or len(members) != len(self._members)
             or not all(map(is_, members, self._members))
-            or self._types != list(map(type, self._modules))
+            or not all(map(is_, self._read_child_tables(model), self._child_tables))
+            or self._types != [type(model), *map(type, self._descendants)]
         )
+
+    def _read_child_tables(self, model: nn.Module) -> list[object]:
+        """Deleting from a `ModuleList` gives it a new one."""
+        return list(map(internals.child_table, [vars(model), *self._parents]))
+
+
+def _children(module: nn.Module) -> Iterable[nn.Module]:
+    return (each for each in internals.child_table(vars(module)).values() if each is not None)
+
+
+def _walk(root: nn.Module) -> list[nn.Module]:
+    """Each module once, the root first. `modules()` is slower, and loads a projector's towers."""
+    modules, seen = [root], {id(root)}
+    for module in modules:
+        for child in _children(module):
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def _block_in(module: nn.Module) -> nn.Module | None:
+    """The module itself, or the block that it wraps."""
+    return next(
+        (m for m in module.modules() if isinstance(vars(m).get("layer"), LayerConfig)), None
+    )
+
+
+def _warn_of(model: nn.Module, kinds: set[type]) -> None:
+    first = {type(module): name for name, module in reversed(list(model.named_modules()))}
+    for kind, name in first.items():
+        if kind in kinds:
+            cost = "the part of the model that holds it runs unfused, and " if name else ""
+            warnings.warn(
+                f"{name or 'the model'} is a {kind.__qualname__}, which the kernels do not know: "
+                f"{cost}no step is replayed from a capture",
+                RuntimeWarning,
+                stacklevel=2,
+            )

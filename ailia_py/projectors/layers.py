@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ailia_kernels import fast_bfloat16
+from ailia_kernels.torch_internals import is_hooked
 from ailia_py.errors import InvalidInputError
 from ailia_py.models.weights import Shape, Weights
 
@@ -26,17 +27,6 @@ __all__ = [
 _BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 _NO_LIMIT = (-math.inf, math.inf)
 _SCORES_AT_ONCE = 1 << 21  # keeps attention's memory linear, and the scores in the cache
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    everywhere = nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._has_any_global_hook()
-    )
 
 
 def to_pixels(image: Image.Image) -> Tensor:
@@ -98,7 +88,7 @@ class Clamped(nn.Module):
         y = self.linear(x)
         if (self.output_min, self.output_max) == _NO_LIMIT:
             return y
-        if y.requires_grad or _is_hooked(self.linear):
+        if y.requires_grad or is_hooked(self.linear):
             return y.clamp(self.output_min, self.output_max)
         return y.clamp_(self.output_min, self.output_max)
 
@@ -124,7 +114,7 @@ class Attention(nn.Module):
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """[..., patches, heads, head size], three times, to [..., patches, width]."""
         q, k, v = (x.transpose(-3, -2) for x in (queries, keys, values))
-        if _is_hooked(self.weights):
+        if is_hooked(self.weights):
             mixed = self.weights((q @ k.mT * self.scale).softmax(-1)) @ v
         else:
             q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))

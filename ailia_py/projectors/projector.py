@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from ailia_kernels.torch_internals import StateDictModule, child_table
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.hub.sources import resolve_projector
 from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
@@ -58,6 +59,7 @@ def load_projector(
 ) -> "Projector":
     """Open a projector from a GGUF path, a hub repository or a safetensors folder.
 
+    `device` and `weights` are as for `load_model`.
     `image_tokens` sizes every image to at most that many embeddings.
     """
     if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
@@ -67,7 +69,7 @@ def load_projector(
     return Projector(w, image_tokens, device_chosen=device is not None)
 
 
-class Projector(nn.Module):
+class Projector(StateDictModule):
     """Turns media into embeddings `[tokens, width]` for a decoder.
 
     Listing the modules, the parameters or the state loads every tower; `children()` and `.to()`
@@ -122,12 +124,15 @@ class Projector(nn.Module):
         return torch.cat([tower(piece.to(place)) for piece in pieces]).to(self.device)
 
     def encode(self, media: Media) -> Tensor:
+        """The embeddings [tokens, width] of an opened image or sound."""
         return self(media)
 
     def encode_image(self, source: ImageSource) -> Tensor:
+        """`encode` for any `source` that `open_image` takes, such as a path or bytes."""
         return self(open_image(source))
 
     def encode_audio(self, source: AudioSource) -> Tensor:
+        """`encode` for any `source` that `open_audio` takes, such as a path or bytes."""
         return self(open_audio(source))
 
     def load_towers(self) -> None:
@@ -135,25 +140,23 @@ class Projector(nn.Module):
             getattr(self, name)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ENCODERS and name not in self._modules:
+        if name in ENCODERS and name not in child_table(vars(self)):
             self._require(name)
-            self._modules[name] = self._load(name)
+            child_table(vars(self))[name] = self._load(name)
         return super().__getattr__(name)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         self.load_towers()
         return super().named_modules(*args, **kwargs)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def before_saving(self, metadata: dict[str, Any]) -> None:
         self.load_towers()
-        super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def before_loading(self, metadata: dict[str, Any]) -> None:
         self.load_towers()
-        super()._load_from_state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:
-        waiting = [name for name in self._encoders if name not in self._modules]
+        waiting = [name for name in self._encoders if name not in child_table(vars(self))]
         return f"width={self.width}" + "".join(f", {name} not yet loaded" for name in waiting)
 
     def _load(self, name: str) -> nn.Module:

@@ -5,10 +5,11 @@ from .checkpointing import gradient_checkpointing
 from .generation import Reply, generate
 from .inputs import Inputs, MediaSpan, prepare_inputs
 from .lora import LoRALinear, attach_lora, detach_lora, lora_layers
-from .recording import Pass, record
+from .recording import Activations, Pass, record
 from .saving import merge_lora, save_model
 
 __all__ = [
+    "Activations",
     "Inputs",
     "LoRALinear",
     "MediaSpan",

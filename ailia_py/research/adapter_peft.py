@@ -148,10 +148,10 @@ def _alpha(path: Path, config: dict[str, Any], module: str) -> float:
 
 def _reorder(model: Decoder, name: str, b: Tensor, to_gguf: bool = False) -> Tensor:
     """transformers turns row i of a head with row i + half; GGUF's llama, 2i with 2i + 1."""
-    found = re.fullmatch(r"blk\.(\d+)\.attn_[qk]", name)
+    found = re.fullmatch(r"blk\.\d+\.attn_[qk]", name)
     if not (found and any(isinstance(m, Rotary) and m.interleaved for m in model.children())):
         return b
-    half = model.config.layers[int(found[1])].head_size // 2
+    half = model.config.layers[0].head_size // 2  # `blk` may be longer; all have one rotary
     if len(b) % (2 * half):
         return b  # another model's, which the caller reports
     return b.unflatten(0, (-1, 2, half) if to_gguf else (-1, half, 2)).transpose(1, 2).flatten(0, 2)

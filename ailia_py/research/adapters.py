@@ -19,9 +19,10 @@ __all__ = ["adapter_files", "load_lora", "save_lora"]
 def load_lora(
     model: Decoder, path: str | os.PathLike[str], scale: float = 1.0, trainable: bool = False
 ) -> list[nn.Parameter]:
-    """Attach a GGUF adapter or a PEFT folder, and return its parameters.
+    """Attach the GGUF adapter or PEFT folder at `path`, and return its parameters.
 
-    `scale` multiplies the adapter's own. If anything is wrong, the model stays as it was.
+    `scale` multiplies the adapter's own, and `trainable` lets gradients reach it.
+    If anything is wrong, the model stays as it was.
     """
     if not math.isfinite(scale):
         raise InvalidInputError(f"an adapter's scale must be finite, not {scale}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ailia_py.models.step import Run
+from ailia_py.models.step import ForwardContext
 
 from .recording import blocks_of
 
@@ -19,8 +19,8 @@ __all__ = ["gradient_checkpointing"]
 
 @contextmanager
 def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
-    """Checkpoints the blocks of a decoder or encoder. `backward()` may come after the `with`."""
-    earlier = [(block, vars(block).get("forward")) for block in blocks_of(model)]
+    """Checkpoints the blocks of `model`, a decoder or encoder. `backward()` may come later."""
+    earlier = [(block, vars(block).get("forward")) for block in blocks_of(model).children()]
     for block, _ in earlier:
         block.forward = partial(_checkpointed, block.forward)
     try:
@@ -34,19 +34,19 @@ def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
 
 
 def _checkpointed(forward: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-    run = rest[0] if rest and isinstance(rest[0], Run) else None
-    if not torch.is_grad_enabled() or (run is not None and run.step is not None):
+    context = rest[0] if rest and isinstance(rest[0], ForwardContext) else None
+    if not torch.is_grad_enabled() or (context is not None and context.step is not None):
         return forward(x, *rest)
-    if run is None:
+    if context is None:
         return checkpoint(forward, x, *rest, use_reentrant=False)
 
     # Keys and values leave as results, with their gradients, for the layers that share them.
-    # The graph must not hold the run that holds them: no collector frees such a cycle.
-    before = replace(run, keys_and_values=dict(run.keys_and_values))
+    # The graph must not hold the context that holds them: no collector frees such a cycle.
+    before = replace(context, keys_and_values=dict(context.keys_and_values))
 
     def compute(x: Tensor, *others: Any) -> tuple[Tensor, dict[int, tuple[Tensor, Tensor]]]:
         own = replace(before, keys_and_values=dict(before.keys_and_values))
         return forward(x, own, *others), own.keys_and_values
 
-    x, run.keys_and_values = checkpoint(compute, x, *rest[1:], use_reentrant=False)
+    x, context.keys_and_values = checkpoint(compute, x, *rest[1:], use_reentrant=False)
     return x

@@ -73,6 +73,7 @@ def evaluate(
 ) -> Evaluation:
     """Score the second half of each whole window of `n_ctx` tokens, the first `windows` only.
 
+    `text` is what `model` is scored on, and `against` a second model to compare it with.
     `n_ctx` 0 is 512, or the model's context if that is less. `track` wraps the loop over the
     windows, as `rich.progress.track` or `tqdm` do.
     """
@@ -146,7 +147,7 @@ def _run_window(
 def _step(model: Decoder, cache: KVCache, ids: Tensor, by_layer: bool) -> _Output:
     layers: list[Tensor] = []
     with ExitStack() as hooks:
-        for block in model.blk if by_layer else ():
+        for block in model.blk.children() if by_layer else ():
             hooks.enter_context(block.register_forward_hook(lambda _, __, x: layers.append(x)))
         return _Output(model(ids[None], cache.step(len(ids)))[0], layers)
 

@@ -42,8 +42,10 @@ def prepare_inputs(
     thinking: bool = False,
     requires_grad: bool = False,
 ) -> Inputs:
-    """What `generate` would feed the decoder.
+    """What `generate` would feed `model`.
 
+    `prompt` is a list of messages, a text or token ids. `projector` encodes the messages' media;
+    `tools` and `thinking` go to the chat template.
     With `requires_grad`, a backward pass fills `.grad` of the embeddings and of each media piece.
     """
     built = build_prompt(Engine(model, projector), prompt, tools, thinking)

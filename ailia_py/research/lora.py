@@ -88,6 +88,7 @@ def attach_lora(
     A target is a shell pattern for a layer's name or its last parts: `attn_q`, `blk.2?.ffn_*`.
     The default is every layer in the blocks but the experts'.
     The change is scaled by `alpha / rank`, which is 1 by default, and starts at zero.
+    `dropout` is the share of an adapter's inputs that are dropped after `model.train()`.
     """
     if not isinstance(rank, int) or rank < 1:
         raise InvalidInputError(f"rank must be a whole number of 1 or more, not {rank!r}")
@@ -108,6 +109,7 @@ def attach_lora(
 def attach_factors(
     model: nn.Module, factors: Mapping[str, Factors], dropout: float = 0.0
 ) -> list[nn.Parameter]:
+    """Put adapters with these `factors` on the layers that they name, and return the factors."""
     layers = linear_layers(model)
     if taken := [name for name in factors if isinstance(layers[name], LoRALinear)]:
         raise StateError(f"{taken[0]} already has an adapter; call detach_lora first")

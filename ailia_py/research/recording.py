@@ -2,25 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ailia_py.errors import InvalidInputError
+from ailia_py.models import ForwardContext
 
-__all__ = ["Pass", "blocks_of", "record"]
+__all__ = ["Activations", "Pass", "blocks_of", "record"]
 
 _ATTENTION_WEIGHTS = ("attn_weights", "attention.weights")  # in a decoder, and in an encoder
 
 
-class Pass(NamedTuple):
+class Activations(NamedTuple):
     """What one forward pass computed. The tensors stay in the autograd graph."""
 
     hidden_states: list[Tensor]  # the first block's input, then each block's output
-    attentions: list[Tensor]  # one for each block, if asked for
+    attentions: list[Tensor]  # one for each block that attends, if asked for
+
+
+Pass = Activations  # its released name
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
+    """The `blk` of a decoder or an encoder."""
     if not isinstance(blocks := getattr(model, "blk", None), nn.ModuleList):
         raise InvalidInputError(
             f"a {type(model).__name__} has no blocks of its own; "
@@ -30,17 +35,22 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 
 
 @contextmanager
-def record(model: nn.Module, attention: bool = False) -> Iterator[list[Pass]]:
-    """Gives a list that gains a `Pass` each time the decoder or encoder runs."""
-    blocks = blocks_of(model)
-    passes: list[Pass] = []
+def record(model: nn.Module, attention: bool = False) -> Iterator[list[Activations]]:
+    """Gives a list that gains an entry each time `model`, a decoder or an encoder, runs.
 
-    def start(_: object, arguments: tuple[Tensor, ...]) -> None:
-        passes.append(Pass([arguments[0]], []))
+    With `attention`, the entries hold the attention weights too.
+    """
+    blocks = blocks_of(model)
+    passes: list[Activations] = []
+
+    def start(_: object, arguments: tuple[Any, ...]) -> None:
+        # The first block may stand at a later position too.
+        if not any(isinstance(each, ForwardContext) and each.index for each in arguments):
+            passes.append(Activations([arguments[0]], []))
 
     with ExitStack() as hooks:
         hooks.enter_context(blocks[0].register_forward_pre_hook(start))
-        for block in blocks:
+        for block in blocks.children():
             hooks.enter_context(
                 block.register_forward_hook(lambda _, __, x: passes[-1].hidden_states.append(x))
             )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ailia_kernels import Packed, ops, reference
+from ailia_kernels.torch_internals import child_table
 from ailia_loaders.convert import TensorSource, check_type, choose_types, write_gguf
 from ailia_loaders.convert.requantizing import stored_tensor, typed_metadata
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
@@ -59,7 +60,7 @@ class _Held:
 
 
 def save_model(model: Decoder, path: str | os.PathLike[str], type: str | None = None) -> None:
-    """Write the model with the metadata of the file that it was loaded from.
+    """Write `model` to `path`, with the metadata of the file that it was loaded from.
 
     Packed and unchanged tensors keep their bytes. Changed ones are written as in a file of `type`;
     by default in their own type if that is a float, and else as Q8_0.
@@ -74,7 +75,10 @@ def merge_lora(
     type: str | None = None,
     scale: float = 1.0,
 ) -> None:
-    """Write a model with an adapter added to its weights. `type` is as for `save_model`."""
+    """Write the model in `source` to `path`, with `scale` times `adapter` added to its weights.
+
+    `source` is as for `load_model`, `adapter` as for `load_lora`, and `type` as for `save_model`.
+    """
     check_type(type or _CHANGED_TYPE)
     model = load_model(source, "cpu")
     load_lora(model, adapter, scale)
@@ -123,6 +127,12 @@ def _holders(model: Decoder, stored: dict[str, TensorInfo]) -> dict[str, list[_H
     if len(model.blk) != len(model.config.layers):
         raise UnsupportedError("a model whose number of blocks has changed cannot be saved")
     unplaced = _parameters(model)
+    layers = zip(model.assign_caches(model.layout()), model.config.layers, strict=True)
+    if moved := [index for index, (now, stored) in enumerate(layers) if now != stored]:
+        raise UnsupportedError(
+            f"blk.{moved[0]} is another kind of layer than {model.path.name} has there, "
+            "or takes another per-layer input"
+        )
     if "output.weight" not in stored:
         unplaced.pop("output.weight", None)
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
@@ -171,7 +181,7 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, _Held]:
         else:
             matrix = parameter.detach().reshape(-1, *parameter.shape[-1:] or (1,))
             found[prefix + name] = _Held(matrix, adapter if name == "weight" else None)
-    for name, child in module._modules.items():  # named_children skips a module that repeats
+    for name, child in child_table(vars(module)).items():
         found |= {} if child is None else _parameters(child, f"{prefix}{name}.")
     return found
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from . import ops, reference
 from .formats import FORMATS
 from .operands import LayerCache, Norm, Packed, Places, Rotation, Scoring, Weight
+from .torch_internals import tree_leaves, tree_map
 
 __all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved"]
 

@@ -6,6 +6,7 @@ from ailia_py import load_model
 from support.assistant import tiny_assistant
 from support.rewrite import rewrite
 from support.tiny import tiny_gemma4, tiny_llama
+from support.tiny_families import tiny_lfm2
 
 
 def row(outcome, start):
@@ -31,6 +32,12 @@ def test_the_memory_is_what_a_loaded_model_holds(cli, mode):
     held = sum(weight.nbytes for weight in load_model(path, "cpu", mode).parameters())
     assert report["mapped_bytes"] > 0
     assert report["weight_bytes"][mode] + report["mapped_bytes"] == pytest.approx(held, rel=1e-3)
+
+
+def test_recurrent_layers_keep_a_state_and_no_keys(cli):
+    outcome = cli("inspect", tiny_lfm2().gguf())
+    assert row(outcome, "Cache")[:2] == ["512", "bytes"] and row(outcome, "Supported") == ["yes"]
+    assert row(outcome, "Recurrent state") == ["6", "KiB", "a", "sequence"]
 
 
 def test_projectors_and_assistants(cli):

@@ -11,7 +11,13 @@ from ailia_py.models import load_model
 from support.blocks import error
 from support.rewrite import rewrite
 from support.tiny import tiny_llama
-from support.tiny_families import tiny_decoder, tiny_gemma2, tiny_gemma3, tiny_large_gemma4
+from support.tiny_families import (
+    tiny_decoder,
+    tiny_gemma2,
+    tiny_gemma3,
+    tiny_large_gemma4,
+    tiny_phi4_mini,
+)
 
 IDS = torch.randint(5, 450, (1, 40), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {
@@ -32,23 +38,6 @@ NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 DEEP = NARROW | {"num_key_value_heads": 1, "query_pre_attn_scalar": 16}
 
 
-def phi4_mini():
-    """Three quarters of each head turn, and the long factors apply past 24 tokens."""
-    rope = {
-        "rope_type": "longrope",
-        "rope_theta": 1e4,
-        "partial_rotary_factor": 0.75,
-        "short_factor": [1 + i / 10 for i in range(12)],
-        "long_factor": [1.0 + 2 * i for i in range(12)],
-    }
-    return tiny_decoder(
-        model_type="phi3",
-        rope_parameters=rope,
-        original_max_position_embeddings=24,
-        tie_word_embeddings=True,
-    )
-
-
 MODELS = {
     "llama 3": lambda: tiny_llama(rope_parameters=LLAMA3, tie_word_embeddings=True, head_dim=64),
     "mistral": lambda: tiny_llama(model_type="mistral", sliding_window=16),
@@ -58,7 +47,7 @@ MODELS = {
         model_type="qwen3", head_dim=32, rope_parameters=YARN, max_position_embeddings=1024
     ),
     "phi3": lambda: tiny_decoder(model_type="phi3", sliding_window=16),
-    "phi-4-mini": phi4_mini,
+    "phi-4-mini": tiny_phi4_mini,
     "gemma2": tiny_gemma2,
     "gemma3": tiny_gemma3,
     "gemma3 text": lambda: tiny_gemma3(
@@ -158,7 +147,7 @@ def test_types_are_those_of_llama_quantize(name, tmp_path):
 
 
 def test_longrope_follows_the_text_without_a_cache_and_n_ctx_with_one():
-    tiny, prompt = phi4_mini(), IDS[0, :20].tolist()
+    tiny, prompt = tiny_phi4_mini(), IDS[0, :20].tolist()
     model, reference = load_model(tiny.gguf(), "cpu", "float32"), copy.deepcopy(tiny.reference)
     short, long = reference(IDS[:, :20]).logits[0], reference(IDS).logits[0, :20]
     assert error(short, long) > 0.1

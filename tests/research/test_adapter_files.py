@@ -16,7 +16,7 @@ from ailia_py.errors import AiliaError, InvalidInputError, StateError, Unsupport
 from ailia_py.research import lora_layers
 from support.blocks import error
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
-from support.tiny_families import tiny_decoder, tiny_gemma3
+from support.tiny_families import tiny_decoder, tiny_gemma3, tiny_lfm2
 
 FAMILIES = {
     "llama": (tiny_llama, "model"),
@@ -24,6 +24,7 @@ FAMILIES = {
     "gemma4": (tiny_gemma4, "model.language_model"),
     "gemma3": (lambda: tiny_gemma3(vision=False), "model"),
     "qwen2": (lambda: tiny_decoder(model_type="qwen2"), "model"),
+    "lfm2": (tiny_lfm2, "model"),
     "phi3": (lambda: tiny_decoder(model_type="phi3"), "model"),
 }
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -62,6 +63,7 @@ def test_peft_reads_our_folder_and_so_do_we(family, ids, adapt, tmp_path):
     ("build", "settings"),
     [
         (tiny_llama, {}),
+        (tiny_lfm2, {}),
         (tiny_llama, {"use_rslora": True}),
         (tiny_llama, {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {r"1\.mlp\..*": 20}}),
         (tiny_llama, {"target_modules": ["k_proj", "lm_head"], "changed": ""}),

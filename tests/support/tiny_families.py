@@ -74,6 +74,23 @@ def tiny_decoder(*, model_type, **overrides):
     return Tiny(model, tokenizer, template, bos_token="<|im_start|>", eos_token="<|im_end|>")
 
 
+def tiny_phi4_mini():
+    """Three quarters of each head turn, and the long factors apply past 24 tokens."""
+    rope = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1 + i / 10 for i in range(12)],
+        "long_factor": [1.0 + 2 * i for i in range(12)],
+    }
+    return tiny_decoder(
+        model_type="phi3",
+        rope_parameters=rope,
+        original_max_position_embeddings=24,
+        tie_word_embeddings=True,
+    )
+
+
 @_cached
 def tiny_lfm2(**overrides):
     """Two convolutions, attention, and one of each more. The MLP's 700 become 512."""

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from llvmlite import ir
 
+from ..torch_internals import extension_path
 from . import isa
 from .compiler import Specialization, entry_point
 from .language import ADDRESS, I64, Builder, Pointer, Value, Variable
@@ -100,7 +101,7 @@ def _openmp_parallel() -> Callable[..., None] | None:
     """PyTorch's own OpenMP entry point: a second pool would fight its threads for the cores."""
     if sys.platform != "linux":
         return None
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(extension_path())
     parallel = getattr(library, "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

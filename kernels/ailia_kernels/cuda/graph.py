@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from ..torch_internals import tree_leaves
 
 Result = TypeVar("Result")
 

@@ -72,7 +72,10 @@ def convert(
     type: str = "Q4_K_M",
     tensor_types: TensorTypes | None = None,
 ) -> None:
-    """Writes the language model of a transformers checkpoint as one GGUF file."""
+    """Writes the language model of the checkpoint in `source_folder` as the GGUF `output`.
+
+    `type` is one of `FILE_TYPES`. `tensor_types` maps patterns of tensor names to other types.
+    """
     file_type = check_type(type)
     checkpoint = Checkpoint(Path(source_folder))
     metadata, tensors = _converter(MODELS, checkpoint, "model")(checkpoint)
@@ -81,7 +84,7 @@ def convert(
 
 
 def convert_projector(source_folder: StrPath, output: StrPath, type: str = "F16") -> None:
-    """Writes the image and audio encoders of a transformers checkpoint as one GGUF file."""
+    """Writes the image and audio encoders in `source_folder` as the GGUF `output`, in `type`."""
     file_type = check_type(type)
     checkpoint = Checkpoint(Path(source_folder))
     if not has_projector(source_folder):

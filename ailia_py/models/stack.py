@@ -1,0 +1,61 @@
+"""A module with a list of blocks that may be edited between calls."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .config import LayerConfig
+from .layout import Layout, assign_caches
+from .step import ForwardContext, Step
+from .survey import Watcher
+
+__all__ = ["BlockStack"]
+
+
+class BlockStack(nn.Module):
+    """What a decoder and an assistant share. A block's position in `blk` picks its cache."""
+
+    blk: nn.ModuleList
+
+    @property
+    def watcher(self) -> Watcher:
+        watcher = vars(self).get("_watcher")
+        if watcher is None or watcher.model() is not self:  # a replica gets its original's
+            watcher = self._watcher = Watcher(self)
+        return watcher
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_watcher": None}
+
+    def layout(self) -> Layout:
+        """The `layer` of each block in `blk` now. A cache suits only the layout that filled it."""
+        return self.watcher.layout()
+
+    def assign_caches(self, layout: Layout) -> Layout:
+        """The layers of `layout`, each with the `cache_layer` that it uses in this model."""
+        return assign_caches(layout)
+
+    def new_context(self, x: Tensor, positions: Tensor, step: Step | None) -> ForwardContext:
+        """For a pass over `x` [batch, tokens, width] at these rotary positions [batch, tokens]."""
+        hooked, allowed, foreign, layout = self.watcher.fusion()
+        allowed = allowed and not (x.requires_grad and torch.is_grad_enabled())
+        return ForwardContext(
+            allowed and not foreign,
+            positions,
+            step,
+            wanted=None if step is None else step.wanted,
+            droppable=not hooked,
+            may_fuse=allowed,
+            foreign=foreign,
+            layout=layout,
+            layers=self.assign_caches(layout),
+        )
+
+    def placed_blocks(
+        self, context: ForwardContext
+    ) -> Iterator[tuple[int, nn.Module, LayerConfig | None]]:
+        """Each position of `blk`, with its module and its layer, for `context.call_block`."""
+        context.layers = context.layers or self.assign_caches(self.layout())  # one made by hand
+        return zip(range(len(self.blk)), self.blk, context.layers, strict=True)
