@@ -12,6 +12,7 @@ from ailia_kernels import Places, ops
 from ailia_loaders.convert import convert
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import KVCache, load_model
+from ailia_py.engine.cache.recurrent import UNREAD_ROW, ZERO_ROW
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 from ailia_py.models import Step, read_config
 from ailia_py.models.state import KeysAndValues, RecurrentRows, RecurrentState
@@ -77,6 +78,18 @@ def test_sequences_in_one_step_keep_apart(pair):
         ids, truth = (torch.cat([x[span] for span in spans])[None] for x in (IDS, expected))
         for _ in range(2):  # a step leaves what it read as it was
             assert error(model(ids, step), truth) < 1e-5
+
+
+def test_padding_tokens_touch_no_sequence(model):
+    block, x = model.blk[0], torch.randn(1, 8, 256, generator=torch.Generator().manual_seed(0))
+    step, zeros = KVCache(model).step(5), torch.zeros(3, dtype=torch.long)
+    expected = block(x[:, :5], model.new_context(x, None, step), None)
+    states = step.recurrent.states[0]
+    kept = states[[ZERO_ROW, int(step.recurrent.after[-1])]]
+    rows = RecurrentRows(step.recurrent.states, zeros + ZERO_ROW, zeros + UNREAD_ROW)
+    padded = joined([step, Step(step.cache, Places(zeros - 1, zeros, zeros), recurrent=rows)])
+    assert error(block(x, model.new_context(x, None, padded), None)[:, :5], expected) < 1e-5
+    assert error(states[[ZERO_ROW, int(step.recurrent.after[-1])]], kept) < 1e-5
 
 
 def test_the_state_after_any_token_can_be_kept(model):

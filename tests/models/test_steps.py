@@ -2,10 +2,12 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from ailia_kernels import ops
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import KVCache, load_model
 from ailia_py.errors import InvalidInputError
@@ -51,6 +53,13 @@ def test_the_assistant_takes_positions_too():
 
     # Only distances count.
     assert error(draft(50, 50), draft(0, 0)) < 1e-4 < 0.01 < error(draft(50, 0), draft(0, 0))
+
+
+@pytest.mark.parametrize("build", [tiny_llama, tiny_gemma4])
+def test_a_decode_step_reads_nothing_on_the_host(build):
+    model = load_model(build().gguf("Q8_0"), "cpu")
+    step = partial(model, IDS[:, :1], KVCache(model).step(1))
+    assert ops.capture(step, model.device)[1] is not step
 
 
 def test_positions_must_be_one_for_each_token():
