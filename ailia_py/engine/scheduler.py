@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ailia_py.errors import ContextFullError
 from ailia_py.models import Decoder
-from ailia_py.models.survey import Watcher
 
 from .cache import PagedCache
 from .cache.budget import parse_size
@@ -63,7 +62,6 @@ class Scheduler:
         self.preemptions = 0
         self._running: list[_Running] = []  # oldest first
         self._resumable: WeakSet[Generation] = WeakSet()  # set aside at least once
-        self._watchers: list[Watcher] = []
         self._fingerprints: list[list[int]] = []
 
     @property
@@ -127,8 +125,7 @@ class Scheduler:
     def _notice_changes(self) -> tuple[bool, bool]:
         """Empty the cache if a model changed. Is the model hooked, and may steps be replayed?"""
         models = [self.model, *(self.drafter.modules if self.drafter else [])]
-        self._watchers += map(Watcher, models[len(self._watchers) :])
-        found = [watcher.survey() for watcher in self._watchers]
+        found = [model.watcher.survey() for model in models]
         if (fingerprints := [each.fingerprint for each in found]) != self._fingerprints:
             while self._running:
                 self._requeue()

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
+from ailia_py.models.stack import BlockStack
 
 from .generation import Draft, Generation
 from .runner import Runner
@@ -22,7 +23,7 @@ class Proposer(Protocol):
         """The most tokens that one call drafts."""
 
     @property
-    def modules(self) -> list[nn.Module]:
+    def modules(self) -> list[BlockStack]:
         """What it computes with, so that the scheduler notices hooks and edits."""
 
     def draft(
@@ -39,7 +40,7 @@ class Drafter:
     n_draft: int
 
     @property
-    def modules(self) -> list[nn.Module]:
+    def modules(self) -> list[BlockStack]:
         return [self.assistant]
 
     def draft(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from . import ops, reference
 from .formats import FORMATS
@@ -24,6 +23,7 @@ from .operands import (
     Scoring,
     Weight,
 )
+from .torch_internals import tree_leaves, tree_map
 
 __all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved", "paged"]
 

@@ -1,5 +1,6 @@
 """Reuse is an optimization: whatever is shared, evicted or preempted, replies equal cold ones."""
 
+import copy
 import gc
 import random
 import sys
@@ -231,6 +232,16 @@ def test_recurrent_state_is_saved_where_sequences_have_parted():
     assert_is_cold(model, replies[2])
 
 
+def test_a_running_engine_follows_edits_of_the_blocks():
+    model, ids = load_model(KINDS["attention"]().gguf(), "cpu", "float32"), random_ids(70)
+    engine = Engine(model)
+    reply(engine, ids)
+    model.blk[1] = copy.deepcopy(model.blk[0])
+    assert_is_cold(model, reply(engine, ids))
+    model.blk.insert(1, model.blk[0])
+    assert_is_cold(model, reply(engine, ids))
+
+
 def test_what_can_never_fit_fails_alone(llama):
     engine = Engine(llama, parallel=2, cache_memory=room_for(llama, 1, 128))
     endless, short = submit(engine, random_ids(50), None), submit(engine, random_ids(20, 1), 60)
@@ -286,6 +297,7 @@ def test_32000_tokens_of_gemma_3_12b_fit_4_gb():
     states = {i: KeysAndValues(8, 256, 1024 if (i + 1) % 6 else 0) for i in range(48)}
     model = SimpleNamespace(
         layer_states=lambda: states,
+        layout=tuple,
         config=SimpleNamespace(context_length=131_072),
         device=torch.device("meta"),
         dtype=torch.float32,

@@ -33,7 +33,7 @@ class SlotCache:
         self.lengths = [0] * slots
         self.device = model.device
         self.dtype = cache_dtype(model)
-        states = model.layer_states()
+        self._layout, states = model.layout(), model.layer_states()
         self.attention = {i: s for i, s in states.items() if isinstance(s, KeysAndValues)}
         self.recurrent = RecurrentStates(states, slots, self.device)
 
@@ -55,4 +55,11 @@ class SlotCache:
     def step_of(self, table: Tensor, wanted: Tensor | None = None) -> Step:
         """The step for a table of `rows` on the device, with logits for the `wanted` tokens."""
         recurrent = RecurrentRows(self.recurrent.layers, *table[3:]) if len(table) > 3 else None
-        return Step(self.layers, Places(*table[:3]), wanted, n_ctx=self.n_ctx, recurrent=recurrent)
+        return Step(
+            self.layers,
+            Places(*table[:3]),
+            wanted,
+            n_ctx=self.n_ctx,
+            recurrent=recurrent,
+            layout=self._layout,
+        )
