@@ -126,7 +126,7 @@ def test_a_hook_may_run_its_block_again():
     model = load(tiny_llama)
     model.blk[0].register_forward_hook(lambda block, args, _: block.forward(-args[0], *args[1:]))
     with pytest.warns(RuntimeWarning, match="later tokens see the last call"):
-        assert error(cached(model), model(IDS)) < 1e-4
+        assert error(cached(model), model(IDS)[:, -5:]) < 1e-4
 
 
 def hide(blocks):

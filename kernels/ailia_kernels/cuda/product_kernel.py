@@ -26,7 +26,7 @@ def _multiply(
     await_inputs(OVERLAP)
 
     operands = data, up, first_row + tl.arange(0, ROWS), rows, columns
-    if WORDS is None:
+    if WORDS == 0:
         y, up_y = matmul(x, *operands, TYPE, UP, PTX)
         squares = 0.0
     elif is_packed(TYPE):
@@ -48,7 +48,7 @@ def product_kernel(
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,  # the types; of a missing matrix, A
     ACTIVATION: tl.constexpr,  # without `factors`, the product with b takes their place
     TOKENS: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr,
-    WORDS: tl.constexpr,  # see `matvec.py`; None for the tensor cores
+    WORDS: tl.constexpr,  # see `matvec.py`; 0 for the tensor cores
     PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [blocks of rows * blocks of tokens, shares of the columns]."""

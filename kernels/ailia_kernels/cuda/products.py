@@ -81,7 +81,7 @@ def _multiply(
     size = max(tokens, 1), sum(weight.shape[0] for weight in weights), columns
     if tokens > FEW_TOKENS:
         x, norm = normalize(x, norm, torch.bfloat16), None
-        chosen = settings(f"{kind}_matmul", *size) | {"WORDS": None}
+        chosen = settings(f"{kind}_matmul", *size) | {"WORDS": 0}
     else:
         chosen = settings(f"{kind}_matvec", *size) | {"num_stages": 1}
         chosen["TOKENS"] = 1 if tokens == 1 else FEW_TOKENS
