@@ -11,7 +11,11 @@ __all__ = ["keep_old_paths"]
 
 
 def keep_old_paths(package: str, moves: dict[str, str]) -> None:
-    """Make each old name within `package`, and its submodules, import the very module it became."""
+    """Make each old name within `package`, and its submodules, import the very module it became.
+
+    `moves` maps old names to new ones, both without the package's name in front. Nothing is
+    imported until an old name is.
+    """
     moves = {f"{package}.{old}": f"{package}.{new}" for old, new in moves.items()}
     # First, or a moved package's files would be found through its path and run a second time.
     sys.meta_path.insert(0, _Importer(moves))
@@ -28,7 +32,8 @@ class _Importer:
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        # Now, before an empty module stands under the old name for another thread to be given.
+        import_module(spec.loader_state)
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
