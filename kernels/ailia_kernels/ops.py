@@ -1,6 +1,15 @@
 """The operations that models call. Each picks its kernel from the device and the weight type.
 
-`reference.py` documents them, and runs whatever a device has no kernel for.
+`reference.py` documents their arguments, and runs whatever a device has no kernel for.
+
+    matmul (mul_mat)           project, linear; capped_project for the LM head
+    gated MLP (SwiGLU, GeGLU)  gated_project, gate_values
+    embedding (get_rows)       lookup
+    RMSNorm                    rms_norm; add_norm with the residual
+    rope and KV cache write    rotate_and_store
+    attention                  cached_attention
+    repacking of weights       tile
+    graph capture and replay   capture, captured_shape
 """
 
 from collections.abc import Callable, Iterable
@@ -69,6 +78,7 @@ def capture(
 
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The whole of `weight` as a matrix of `dtype`, made a slice at a time to bound memory."""
     matrix = torch.empty(weight.shape, dtype=dtype, device=weight.data.device)
     start = 0
     for rows in reference.row_slices(weight):
@@ -97,7 +107,7 @@ class _FrozenLinear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
-    """One product of x [..., width] with a frozen weight, differentiable in x."""
+    """Matmul of `x` [..., in] with a frozen `weight` [out, in], differentiable in `x`."""
     rows = x.reshape(-1, x.shape[-1])
     if x.requires_grad and torch.is_grad_enabled():
         product = _FrozenLinear.apply(rows, weight).clone()  # so that callers may work in place
@@ -107,7 +117,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
 
 
 def fast_bfloat16(device: torch.device) -> bool:
-    """Whether PyTorch's bfloat16 products beat its float32 ones there."""
+    """Whether PyTorch's bfloat16 matmul beats its float32 one on `device`."""
     if device.type != "cpu":
         return device.type == "cuda"
     return _implementation("fast_bfloat16", "cpu")()

@@ -13,6 +13,7 @@ MAX_TEXT_BYTES = 64 << 20
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of the file at `path`, decoded as `decode_text` does."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -22,7 +23,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """UTF-8, or UTF-16 after a byte-order mark. The mark is dropped, and lines end in "\\n"."""
+    """Decode `data`, which error messages call `name`.
+
+    It is UTF-8, or UTF-16 after a byte-order mark. The mark is dropped, and lines end in "\\n".
+    """
     if len(data) > MAX_TEXT_BYTES:
         raise InvalidInputError(f"{name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

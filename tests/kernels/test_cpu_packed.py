@@ -104,7 +104,7 @@ def test_products_compile_for_other_processors(instructions, triple, type):
     types = (torch.uint8, torch.uint8, torch.float32, int, int, int)
     constants = (("type", type), ("panel_rows", 1))
     code = machine_code(
-        Specialization(packed.multiply.source, types, constants, instructions), triple
+        Specialization(packed.matmul.source, types, constants, instructions), triple
     )
     assert code[:4] == b"\x7fELF"
     assert code[18] == (183 if "aarch64" in triple else 62)

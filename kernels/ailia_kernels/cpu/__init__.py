@@ -3,7 +3,7 @@
 from .graph import capture
 from .heads import cached_attention, rotate_and_store
 from .isa import fast_bfloat16
-from .products import capped_project, gate_values, gated_project, project
+from .matmul import capped_project, gate_values, gated_project, project
 from .rows import add_norm, lookup, rms_norm, tile
 
 __all__ = [

@@ -67,6 +67,8 @@ def _portable_dot(total: Value, codes: Sequence[Value], xs: Sequence[Value]) -> 
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """A SIMD target: the LLVM `features` that it needs, and its int8 dot product."""
+
     name: str
     features: tuple[str, ...]
     dot_product: Dot
@@ -79,7 +81,10 @@ class InstructionSet:
     def dot(
         self, totals: list[Value], codes: Sequence[Value], rows: Sequence[Pointer], bits: int
     ) -> list[Value]:
-        """Add to each total the dot product of the codes with its row's words of activations."""
+        """Add to each total the dot product of `codes`, weights of `bits` bits, with its row.
+
+        `rows` point at int8 activations, four to a word: llama.cpp's `vec_dot` for several rows.
+        """
         if bits > self.code_bits:
             zeros = [total.k.zeros(I32) for total in totals]
             highs = self.dot(zeros, [code >> 4 & 0x0F0F0F0F for code in codes], rows, 4)
@@ -101,12 +106,14 @@ class InstructionSet:
         return totals
 
     def widen_half(self, bits: Value) -> Value:
+        """float16, given as its `bits` in int16, to float32."""
         if self.native_half:
             return bits.view(ir.HalfType()).convert("fpext", F32)
         moved = bits.convert("sext", I32) << 13 & ~0x70000000
         return moved.view(F32) * 2.0**112
 
     def narrow_half(self, value: Value) -> Value:
+        """float32 to the bits of float16, clamped to float16's range."""
         value = value.minimum(65504).maximum(-65504)
         if self.native_half:
             return value.convert("fptrunc", ir.HalfType()).view(I16)
@@ -149,7 +156,10 @@ def runnable() -> list[str]:
 
 @cache
 def fast_bfloat16() -> bool:
-    """Intel needs its tiles: its bfloat16 vectors run at half the speed of its float32 ones."""
+    """Whether bfloat16 matmul beats float32 on this processor.
+
+    Intel needs AMX: its bfloat16 vectors run at half the speed of its float32 ones.
+    """
     host = dict(binding.get_host_cpu_features())
     is_amd = host.get("sse4a")
     return bool(host.get("amx-bf16") or (is_amd and host.get("avx512bf16")))

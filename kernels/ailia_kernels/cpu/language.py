@@ -30,6 +30,7 @@ Number: TypeAlias = "Value | int | float"
 
 
 def vector(element: ir.Type, lanes: int | None) -> ir.Type:
+    """The LLVM type of `lanes` elements, or of a scalar if that is None."""
     return element if lanes is None else ir.VectorType(element, lanes)
 
 
@@ -73,6 +74,7 @@ class Value:
         return self * -1
 
     def where(self, chosen: Number, otherwise: Number) -> "Value":
+        """Select: `chosen` in the lanes where this comparison holds, `otherwise` in the rest."""
         a, b = self.k.alike(chosen, otherwise)
         return Value(self.k, self.k.ir.select(self.ir, a.ir, b.ir))
 
@@ -83,22 +85,26 @@ class Value:
         return (self > other).where(other, self)
 
     def convert(self, instruction: str, element: ir.Type) -> "Value":
+        """Cast each lane to `element`, with an LLVM `instruction` such as "zext"."""
         emit = getattr(self.k.ir, instruction)
         return Value(self.k, emit(self.ir, vector(element, self.lanes)))
 
     def view(self, element: ir.Type, lanes: int | None = None) -> "Value":
+        """Bitcast to `lanes` of `element`; by default, as many lanes as now."""
         return Value(self.k, self.k.ir.bitcast(self.ir, vector(element, lanes or self.lanes)))
 
     def pick(self, lanes: Sequence[int], second: "Value | None" = None) -> "Value":
-        """Lanes of this vector, numbered on into the second."""
+        """Shuffle: these `lanes` of this vector, numbered on into `second`."""
         order = ir.Constant(vector(I32, len(lanes)), list(lanes))
         return Value(self.k, self.k.ir.shuffle_vector(self.ir, (second or self).ir, order))
 
     def splat(self, lanes: int = LANES) -> "Value":
+        """Broadcast this scalar to a vector of `lanes`."""
         empty = ir.Constant(vector(self.element, lanes), ir.Undefined)
         return Value(self.k, self.k.ir.insert_element(empty, self.ir, I32(0))).pick([0] * lanes)
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """A horizontal reduction to a scalar, which joins halves with `combine`."""
         value = self
         while half := (value.lanes or 0) // 2:
             value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
@@ -134,6 +140,7 @@ class Pointer:
         return Pointer(self.k, self.ir, dtype)
 
     def load(self, offset: Index = 0, lanes: int | None = LANES) -> Value:
+        """`lanes` elements from element `offset` on, or one scalar if `lanes` is None."""
         stored = vector(_STORED_AS[self.dtype], lanes)
         value = Value(self.k, self.k.ir.load((self + offset).ir, align=1, typ=stored))
         if self.dtype == torch.bfloat16:
@@ -197,22 +204,23 @@ class Builder:
         return Value(self, ir.Constant(vector(F32, lanes), [float(lane) for lane in range(lanes)]))
 
     def alike(self, *numbers: Number) -> list[Value]:
-        """The numbers as values of one type."""
-        model = max((n for n in numbers if isinstance(n, Value)), key=lambda n: n.lanes or 0)
+        """Broadcast the numbers to values of one type: that of the widest among them."""
+        widest = max((n for n in numbers if isinstance(n, Value)), key=lambda n: n.lanes or 0)
         values = [
-            n if isinstance(n, Value) else self.constant(n, model.element, model.lanes)
+            n if isinstance(n, Value) else self.constant(n, widest.element, widest.lanes)
             for n in numbers
         ]
-        return [v.splat(model.lanes) if model.lanes and not v.lanes else v for v in values]
+        return [v.splat(widest.lanes) if widest.lanes and not v.lanes else v for v in values]
 
     def call(self, name: str, result: ir.Type, *arguments: Value | Pointer) -> Value:
+        """Call the function or LLVM intrinsic `name`, which returns a `result`."""
         operands = [argument.ir for argument in arguments]
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return Value(self, self.ir.call(function, operands))
 
     def forget_loads(self) -> None:
-        """Make LLVM read memory again after this point, instead of spilling what it has read."""
+        """A compiler barrier: LLVM reads memory again, instead of spilling what it has read."""
         self.ir.fence("seq_cst", "singlethread")
 
     def allocate(self, type: ir.Type) -> ir.Value:
@@ -237,6 +245,7 @@ class Builder:
         self.ir.position_at_end(end)
 
     def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Value]:
+        """A `range` loop that runs in the kernel, written as `for i in k.loop(...)`."""
         index = Variable(start if isinstance(start, Value) else self.constant(start, I64))
         for _ in self.repeat(lambda: index.value < stop):
             yield index.value
@@ -248,5 +257,6 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """An `if` that runs in the kernel, written as `with k.when(...)`."""
         with self.ir.if_then(condition.ir):
             yield

@@ -1,4 +1,4 @@
-"""Kernels on packed weights: tiling, row look-up, and products with 8-bit activations."""
+"""Kernels on packed weights: repacking into tiles, row look-up, and matmul on int8 activations."""
 
 import torch
 from gguf import GGMLQuantizationType
@@ -8,12 +8,12 @@ from ..operands import TILE_ROWS
 from .language import I8, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
 
-# 32 activations become a record: their int8 codes, the scale, the sum of the dequantized values,
-# and for types with groups of 16, the sum of each half's codes times -32.
+# 32 activations become a Q8 block, much as in llama.cpp's Q8_1: their int8 codes, the scale, the
+# sum of the dequantized values, and for types with groups of 16, each half's sum of codes × -32.
 GROUP = 32
 _SCALE, _SUM, _HALF_SUMS = 8, 9, 10  # in words
 _HALF_ZERO = 32
-RECORD_BYTES = 48
+Q8_BLOCK_BYTES = 48
 
 
 class _Block:
@@ -43,6 +43,7 @@ def interleave(
     *,
     type: GGMLQuantizationType,
 ) -> None:
+    """Repack `count` rows of `blocks` blocks each, from the file's layout into `tiles`."""
     size = FORMATS[type].block_bytes
     first, last = k.share((count + TILE_ROWS - 1) // TILE_ROWS)
     for row in k.loop(first * TILE_ROWS, count.minimum(last * TILE_ROWS)):
@@ -50,8 +51,8 @@ def interleave(
             source = rows + (row * blocks + block) * size
             target = tiles + (row // TILE_ROWS * blocks + block) * (size * TILE_ROWS)
             for offset, width in FORMATS[type].fields():
-                place = offset * TILE_ROWS + row % TILE_ROWS * width
-                target.store(place, source.load(offset, width))
+                position = offset * TILE_ROWS + row % TILE_ROWS * width
+                target.store(position, source.load(offset, width))
 
 
 @Kernel
@@ -67,6 +68,7 @@ def dequantize_rows(
     type: GGMLQuantizationType,
     tile_rows: int,
 ) -> None:
+    """Write the `count` rows of `table` that `ids` names to `out`, as llama.cpp's `get_rows`."""
     format = FORMATS[type]
     for index in k.loop(*k.share(count)):
         row = ids[index].maximum(0).minimum(rows - 1)  # never read outside the table
@@ -85,9 +87,13 @@ def dequantize_rows(
 
 @Kernel
 def quantize(
-    k: Builder, x: Pointer, records: Pointer, count: Value, groups: Value, panel_rows: Value
+    k: Builder, x: Pointer, x_q8: Pointer, count: Value, groups: Value, panel_rows: Value
 ) -> None:
-    """Write records as [panel, group, row], so that a product reads a panel front to back."""
+    """Round `x`, `count` rows of `groups` × 32 floats, to Q8 blocks in `x_q8`.
+
+    They are laid out as [panel, group, row], so that `matmul` reads a panel of `panel_rows` rows
+    front to back.
+    """
     padded = (count + panel_rows - 1) // panel_rows * panel_rows
     for row in k.loop(*k.share(padded)):
         source = x + row.minimum(count - 1) * groups * GROUP
@@ -100,15 +106,15 @@ def quantize(
             rounded = (values * (127 / peak.maximum(1e-30))).apply("rint")
             codes = rounded.convert("fptosi", I32)
             low, high = (codes.pick(range(i, i + LANES)).sum() for i in (0, LANES))
-            record = records + (first + group * panel_rows) * RECORD_BYTES
-            record.store(0, codes.convert("trunc", I8))
+            q8 = x_q8 + (first + group * panel_rows) * Q8_BLOCK_BYTES
+            q8.store(0, codes.convert("trunc", I8))
             fields = [scale, scale * (low + high).float(), low * -_HALF_ZERO, high * -_HALF_ZERO]
             for index, field in enumerate(fields):
-                record.view(torch.int32)[_SCALE + index] = field
+                q8.view(torch.int32)[_SCALE + index] = field
 
 
-def _multiply_block(
-    k: Builder, start: Pointer, records: Pointer, sums: list[Variable], type: GGMLQuantizationType
+def _matmul_block(
+    k: Builder, start: Pointer, x_q8: Pointer, sums: list[Variable], type: GGMLQuantizationType
 ) -> None:
     format, block = FORMATS[type], _Block(start, TILE_ROWS)
     steps, halved = format.block_size // GROUP, format.group_size < GROUP
@@ -116,8 +122,8 @@ def _multiply_block(
     for step in range(steps):
         for line in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
             start.prefetch(PREFETCH_BYTES + line)
-        own = [records + (step * len(sums) + row) * RECORD_BYTES for row in range(len(sums))]
-        words = [record.view(torch.int32) for record in own]
+        x_blocks = [x_q8 + (step * len(sums) + row) * Q8_BLOCK_BYTES for row in range(len(sums))]
+        words = [q8.view(torch.int32) for q8 in x_blocks]
         if halved:
             halves = []
             for half in range(2):
@@ -132,18 +138,18 @@ def _multiply_block(
             minimum = scale * format.zero if format.zero else minimum
             dots = k.isa.dot([k.zeros(I32) for _ in sums], codes, words, format.bits)
             products = [dot.float() * scale for dot in dots]
-        for total, product, record in zip(sums, products, own, strict=True):
-            total.value += product * record.view(torch.float32)[_SCALE]
+        for total, product, q8 in zip(sums, products, x_blocks, strict=True):
+            total.value += product * q8.view(torch.float32)[_SCALE]
             if minimum is not None:
-                total.value -= minimum * record.view(torch.float32)[_SUM]
+                total.value -= minimum * q8.view(torch.float32)[_SUM]
         k.forget_loads()
 
 
 @Kernel
-def multiply(
+def matmul(
     k: Builder,
     weight: Pointer,
-    records: Pointer,
+    x_q8: Pointer,
     out: Pointer,
     tiles: Value,
     blocks: Value,
@@ -152,20 +158,22 @@ def multiply(
     type: GGMLQuantizationType,
     panel_rows: int,
 ) -> None:
-    """A vector lane is an output, so nothing is summed across lanes.
+    """`out` = `x_q8`, of `panels` × `panel_rows` rows, times `weight`, of `tiles` × `blocks`.
 
-    A task's tiles stay in its core's cache while every panel of activations passes them.
+    A vector lane is an output, so nothing is summed across lanes. A task's tiles stay in its core's
+    cache while every panel of activations passes them.
     """
     format = FORMATS[type]
-    block_records = format.block_size // GROUP * panel_rows * RECORD_BYTES
+    x_block_bytes = format.block_size // GROUP * panel_rows * Q8_BLOCK_BYTES
     first, last = k.share(tiles)
     for panel in k.loop(0, panels):
         for tile in k.loop(first, last):
             sums = [Variable(k.zeros()) for _ in range(panel_rows)]
             for block in k.loop(0, blocks):
                 start = weight + (tile * blocks + block) * (format.block_bytes * TILE_ROWS)
-                _multiply_block(
-                    k, start, records + (panel * blocks + block) * block_records, sums, type
-                )
+                _matmul_block(k, start, x_q8 + (panel * blocks + block) * x_block_bytes, sums, type)
             for row, total in enumerate(sums):
                 out.store(((panel * panel_rows + row) * tiles + tile) * TILE_ROWS, total.value)
+
+
+multiply, RECORD_BYTES = matmul, Q8_BLOCK_BYTES  # the released spellings

@@ -1,4 +1,4 @@
-"""Operations that go row by row: tiling, look-up and norms."""
+"""Operations that go row by row: repacking into tiles, embedding look-up and RMSNorm."""
 
 import mmap
 from contextlib import suppress
@@ -19,7 +19,7 @@ _HUGE_PAGE = 1 << 21
 
 
 def vectorizable(*tensors: Tensor | None, multiple: int = LANES) -> bool:
-    """Whether these are float32 rows of whole vectors."""
+    """Whether each of `tensors` is None, or float32 rows whose length `multiple` divides."""
     return all(
         x is None or (x.dtype == torch.float32 and x.numel() > 0 and x.shape[-1] % multiple == 0)
         for x in tensors
@@ -27,7 +27,10 @@ def vectorizable(*tensors: Tensor | None, multiple: int = LANES) -> bool:
 
 
 def check_indices(name: str, indices: Tensor, count: int) -> None:
-    """Kernels check no address. A recorded step takes its indices from the engine, which has."""
+    """Raise IndexError, which mentions `name`, unless all `indices` are in `range(count)`.
+
+    Kernels check no address. A captured step takes its indices from the engine, which has.
+    """
     if recorder.get() is None and len(indices):
         lowest, highest = map(int, indices.aminmax())
         if lowest < 0 or highest >= count:
@@ -35,6 +38,7 @@ def check_indices(name: str, indices: Tensor, count: int) -> None:
 
 
 def norm_arguments(norm: Norm | None, width: int) -> tuple[Tensor | None, float | None]:
+    """The weight and epsilon of `norm`, as a kernel on rows of `width` takes them."""
     if norm is None:
         return None, None
     if norm.weight is None:
@@ -56,6 +60,7 @@ def _weight_memory(size: int) -> Tensor:
 
 
 def tile(weight: Packed) -> Packed:
+    """Repack `weight` from the file's layout into the tiles that matmul reads."""
     rows, columns = weight.shape
     count = -(-rows // TILE_ROWS)
     tiles = _weight_memory(count * TILE_ROWS * weight.data.shape[1]).view(count, -1)
@@ -66,6 +71,7 @@ def tile(weight: Packed) -> Packed:
 
 
 def lookup(table: Packed, ids: Tensor) -> Tensor:
+    """The rows `ids` of the embedding `table`, dequantized to float32."""
     rows, columns = table.shape
     check_indices("ids", ids, rows)
     if table.type not in FORMATS:
@@ -91,6 +97,7 @@ def _normalize(
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    """`x` normalized over its last dimension; unchanged if `norm` is None."""
     if norm is None or not vectorizable(x):
         return reference.rms_norm(x, norm)
     return _normalize(x, norm, None, None)
@@ -99,6 +106,7 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
 def add_norm(
     residual: Tensor, x: Tensor, norm: Norm | None = None, scale: Tensor | None = None
 ) -> Tensor:
+    """`(residual + norm(x)) * scale`, where a None is left out."""
     one_scale = scale is None or scale.numel() == 1
     if not (vectorizable(residual, x) and residual.shape == x.shape and one_scale):
         return reference.add_norm(residual, x, norm, scale)

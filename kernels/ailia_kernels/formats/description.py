@@ -17,6 +17,8 @@ LOW_BITS = 0x01010101
 
 
 class Block(Protocol):
+    """One quantization block's fields by byte `offset`: an int32 `word`, or a float16 `half`."""
+
     def word(self, offset: int) -> Lanes: ...
     def half(self, offset: int) -> Lanes: ...
 
@@ -31,6 +33,11 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
+    """A quantization type. `read_group(block, index)` unpacks one of a block's groups.
+
+    Its codes have `bits` bits, `zero` is their zero point, and `group_size` weights share a scale.
+    """
+
     type: GGMLQuantizationType
     read_group: Callable[[Block, int], Group]
     bits: int

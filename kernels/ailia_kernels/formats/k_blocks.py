@@ -1,4 +1,4 @@
-"""The K types: blocks of 256 weights, whose groups have small integer scales."""
+"""The K-quants: blocks of 256 weights, whose groups have small integer scales."""
 
 from gguf import GGMLQuantizationType as Type
 

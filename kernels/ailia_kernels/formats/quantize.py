@@ -43,7 +43,7 @@ QUANTIZERS: dict[Type, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def quantize(values: torch.Tensor, type: Type) -> torch.Tensor:
-    """Packs `values` [rows, columns] into uint8 [rows, row bytes] on the CPU.
+    """Packs `values` [rows, columns] as `type`, into uint8 [rows, row bytes] on the CPU.
 
     Every type but F32 and BF16 keeps its values or scales in float16, so it raises ValueError
     for a value that float16 cannot hold.

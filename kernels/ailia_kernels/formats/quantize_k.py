@@ -1,4 +1,4 @@
-"""Quantizers for the K types, which the gguf package can only read.
+"""Quantizers for the K-quants, which the gguf package can only read.
 
 A block of 256 weights is cut into groups. Each group has a small integer scale (and, in Q4_K and
 Q5_K, an offset) that multiplies one float16 of the block. We try several grids for each group,
@@ -23,11 +23,13 @@ _PEAK_LEVELS = (32.3, 32.0, 31.7, 31.3, 31.0, 30.7, 30.0, 29.0)
 
 
 def quantize_q4_k(blocks: Tensor) -> Tensor:
+    """float32 `blocks` [n, 256] as Q4_K, uint8 [n, 144]."""
     header, levels = _fit_with_offsets(blocks, top=15)
     return torch.cat([header, _interleave(levels.view(-1, 4, 2, 32), bits=4)], dim=1)
 
 
 def quantize_q5_k(blocks: Tensor) -> Tensor:
+    """float32 `blocks` [n, 256] as Q5_K, uint8 [n, 176]."""
     header, levels = _fit_with_offsets(blocks, top=31)
     high = _interleave((levels >> 4).view(-1, 1, 8, 32), bits=1)
     low = _interleave((levels & 15).view(-1, 4, 2, 32), bits=4)
@@ -35,6 +37,7 @@ def quantize_q5_k(blocks: Tensor) -> Tensor:
 
 
 def quantize_q6_k(blocks: Tensor) -> Tensor:
+    """float32 `blocks` [n, 256] as Q6_K, uint8 [n, 210]."""
     x = blocks.view(-1, 16).T.contiguous()
     scale = _search_scale(x).view(-1, 16)
     unit = _to_half(_peak(scale, dim=1)[:, None] / -128)

@@ -34,7 +34,8 @@ class TensorInfo:
 class GGUFFile:
     """Metadata and tensors. The map is copy-on-write, so the file itself never changes.
 
-    Any part of a split file may be given; `path` is then the first part.
+    `metadata` maps keys to values, and `tensors` names to `TensorInfo`. Any part of a split file
+    may be given; the attribute `path` is then the first part, and `paths` lists them all.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -57,12 +58,13 @@ class GGUFFile:
         return GGUFFile, (self.path.absolute(),)
 
     def require(self, key: str) -> Any:
+        """The metadata value of `key`. Without one, the file is broken."""
         if key not in self.metadata:
             raise BrokenFileError(f"{self.path}: the metadata key {key!r} is missing")
         return self.metadata[key]
 
     def release(self, name: str) -> None:
-        """Gives back a tensor's mapped pages. Reading it again brings them back from the file."""
+        """Give back the mapped pages of the tensor `name`. Reading it brings them back."""
         for part in self._parts:
             if name in part.tensors:
                 part.release(part.starts[name], part.tensors[name].n_bytes)
@@ -134,7 +136,7 @@ class _Part:
         if first < last and hasattr(mmap, "MADV_DONTNEED"):  # Windows has none
             self.map.madvise(mmap.MADV_DONTNEED, first, last - first)
 
-    def place_in_split(self) -> tuple[int, int]:
+    def split_position(self) -> tuple[int, int]:
         """This part's number, from 1, and the number of parts."""
         index, count = self.metadata.get("split.no", 0), self.metadata.get("split.count", 1)
         # llama-gguf-split leaves a count of 0 in a file that it merged.
@@ -166,7 +168,7 @@ def _map_file(path: Path) -> mmap.mmap:
 
 def _open_parts(path: Path) -> list[_Part]:
     given = _Part(path)
-    given_number, count = given.place_in_split()
+    given_number, count = given.split_position()
     if count == 1:
         return [given]
     suffix = SPLIT_SUFFIX.search(path.name)
@@ -182,7 +184,7 @@ def _open_parts(path: Path) -> list[_Part]:
         if not part_path.exists():
             raise FileAccessError(f"{part_path}: part {number} of {count} of the model is missing")
         part = given if number == given_number else _Part(part_path)
-        if part.place_in_split() != (number, count):
+        if part.split_position() != (number, count):
             raise BrokenFileError(f"{part_path}: this is not part {number} of {count}")
         parts.append(part)
     return parts

@@ -55,7 +55,10 @@ class Header:
 
 
 def read_header(data: mmap.mmap) -> Header:
-    """Errors do not name the file: the caller puts its path in front."""
+    """Parse the metadata and the tensor table at the start of `data`, a whole mapped file.
+
+    Errors do not name the file: the caller puts its path in front.
+    """
     if data[:4] != b"GGUF":
         raise BrokenFileError(_describe_other_format(data[:512]))
     reader = _Reader(data, position=4)

@@ -29,6 +29,8 @@ class MissingFileError(FileAccessError):
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A local folder, or one revision of a hub repository. Error messages call it `name`."""
+
     name: str
     path: Path
     files: Sequence[str]  # relative to `path`, with forward slashes
@@ -58,7 +60,10 @@ class ModelFolder:
         return self.path
 
     def gguf_model(self, type: str | None) -> str | None:
-        """The name of the GGUF model of this type. None means: convert the checkpoint."""
+        """The name of the GGUF model to load. None means: convert the checkpoint.
+
+        `type` is a quantization type, a file's name, or None for the default.
+        """
         models = [name for name in self._ggufs() if not re.search("(?i)mmproj|imatrix", name)]
         if type in models:
             return type
@@ -79,6 +84,7 @@ class ModelFolder:
         return matches[0]
 
     def gguf_projector(self) -> str | None:
+        """The name of the mmproj file, preferring BF16, F16 and F32 in that order."""
         projectors = [name for name in self._ggufs() if "mmproj" in name.lower()]
         preferred = (name for t in _PROJECTOR_TYPES for name in projectors if _mentions(name, t))
         return next(preferred, projectors[0] if projectors else None)

@@ -40,7 +40,7 @@ class _Repository(ModelFolder):
 
 
 def known_revisions(repository: str) -> Iterator[ModelFolder]:
-    """The revisions seen before, newest first. They download nothing."""
+    """The revisions of "owner/repo" seen before, newest first. They download nothing."""
     listings = _listings(repository).glob("*.json")
     for listing in sorted(listings, key=lambda path: path.stat().st_mtime_ns, reverse=True):
         try:
@@ -51,7 +51,7 @@ def known_revisions(repository: str) -> Iterator[ModelFolder]:
 
 
 def latest_revision(repository: str) -> ModelFolder:
-    """Asks the hub. Failing that, takes what other programs have left in its cache."""
+    """Ask the hub for "owner/repo". Failing that, take what other programs left in its cache."""
     from huggingface_hub import HfApi
 
     try:

@@ -24,12 +24,15 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".qnn", ".bin")
 
 
 def resolve_model(source: Source) -> Path:
-    """The model's GGUF file, downloaded or converted first if need be."""
+    """The model's GGUF file, downloaded or converted first if need be.
+
+    `source` is a GGUF file, or a folder or "owner/repo" with an optional ":TYPE" or ":file.gguf".
+    """
     return _resolve(source, _model_in, of_file=lambda path: path)
 
 
 def resolve_projector(source: Source) -> Path:
-    """The projector's GGUF file: the source itself, or the one that comes with it."""
+    """The projector's GGUF file: `source` itself if it is a file, else the one that it holds."""
     path = _resolve(source, _projector_in, of_file=lambda path: path)
     if path is None:
         raise FileAccessError(f"{source} has no projector (mmproj)")
@@ -37,12 +40,12 @@ def resolve_projector(source: Source) -> Path:
 
 
 def find_projector(source: Source) -> Path | None:
-    """The projector that comes with a repository or folder. A single file brings none."""
+    """The projector in the repository or folder `source`, if any. A single file brings none."""
     return _resolve(source, _projector_in, of_file=lambda path: None)
 
 
 def resolve_checkpoint(source: Source) -> Path:
-    """The folder of safetensors weights, downloaded first if need be."""
+    """The safetensors folder of `source`, a folder or a repository, downloaded if need be."""
 
     def refuse(path: Path) -> Path:
         raise InvalidInputError(f"{path} is a file; give a safetensors folder or repository")
@@ -55,19 +58,21 @@ def _resolve(
     of_folder: Callable[[ModelFolder, str | None], Result],
     of_file: Callable[[Path], Result],
 ) -> Result:
-    place, type = _parse(source)
+    location, type = _parse(source)
     try:
-        if isinstance(place, Path):
-            return of_folder(_local_folder(place), type) if place.is_dir() else of_file(place)
+        if isinstance(location, Path):
+            return (
+                of_folder(_local_folder(location), type) if location.is_dir() else of_file(location)
+            )
 
         from ailia_loaders.hub import revisions
 
-        for age, folder in enumerate(revisions.known_revisions(place)):
+        for age, folder in enumerate(revisions.known_revisions(location)):
             with suppress(MissingFileError):
                 result = of_folder(folder, type)
                 if result is not None or age == 0:  # only the newest can say "there is none"
                     return result
-        return of_folder(revisions.latest_revision(place), type)
+        return of_folder(revisions.latest_revision(location), type)
     except AiliaError:
         raise
     except OSError as error:

@@ -22,7 +22,7 @@ Media = ImageMedia | AudioMedia
 
 
 def open_media(kind: str, source: Any) -> Media:
-    """Open whatever `open_image` takes as an "image", or `open_audio` takes as "audio"."""
+    """Open `source` with `open_image` if `kind` is "image", or `open_audio` if it is "audio"."""
     if kind == "image":
         return open_image(source)
     if kind == "audio":

@@ -77,7 +77,11 @@ AudioSource = Encoded | tuple[Any, int] | AudioMedia
 
 
 def open_audio(source: AudioSource) -> AudioMedia:
-    """Open a path, a file's bytes or `(waveform, rate)`. The bytes decide the format."""
+    """Open `source`: a path, a file's bytes or `(waveform, rate)`. The bytes decide the format.
+
+    A waveform is an array or a tensor with one axis, or with two of which the shorter is the
+    channels. `rate` is in Hz.
+    """
     if isinstance(source, AudioMedia):
         return source
     if isinstance(source, tuple | list) and len(source) == 2:

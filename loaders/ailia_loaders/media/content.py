@@ -1,4 +1,4 @@
-"""The bytes of an image or a recording, read once, and whom to blame if they cannot be decoded."""
+"""The bytes of an image or a recording, read once, and the error if they cannot be decoded."""
 
 import hashlib
 import os
@@ -30,18 +30,20 @@ class Content:
         return f"the {self.kind} " + (f"file '{self.path}'" if self.path else "buffer")
 
     def undecodable(self, cause: object) -> AiliaError:
+        """The error to raise for `cause`: a file and a buffer have different ailia statuses."""
         error = FileAccessError if self.path else MediaBufferError
         return error(f"cannot decode {self.name}: {cause}")
 
 
 def digest_of(label: str, data: bytes) -> str:
-    """`label` holds whatever, besides the bytes, decides their meaning."""
+    """The SHA-256 of `data`. `label` holds whatever, besides the bytes, decides their meaning."""
     digest = hashlib.sha256(label.encode() + b"\0")
     digest.update(data)
     return digest.hexdigest()
 
 
 def read_content(kind: str, source: Encoded, max_bytes: int) -> Content:
+    """Read `source`, a path or bytes, of at most `max_bytes`. `kind` is "image" or "audio"."""
     if isinstance(source, bytes | bytearray | memoryview):
         _check_size(f"the {kind} buffer", memoryview(source).nbytes, max_bytes)
         content = Content(kind, bytes(source))

@@ -63,13 +63,13 @@ ImageSource = Encoded | Image.Image | ImageMedia
 
 
 def open_image(source: ImageSource) -> ImageMedia:
-    """Open a path, a file's bytes or a Pillow image. The bytes decide the format."""
+    """Open `source`: a path, a file's bytes or a Pillow image. The bytes decide the format."""
     if isinstance(source, ImageMedia):
         return source
     if isinstance(source, Image.Image):
         return _from_pillow(source)
     content = read_content("image", source, MAX_BYTES)
-    with _blaming(content):
+    with _decoding_errors(content):
         width, height, orientation = _read_header(content.data)
         _check_size(content.name, width, height)
     if orientation >= 5:
@@ -79,7 +79,7 @@ def open_image(source: ImageSource) -> ImageMedia:
 
 
 def raw_rgb(data: bytes | bytearray | memoryview, width: int, height: int) -> ImageMedia:
-    """Rows from the top, three bytes a pixel, with no padding."""
+    """An image from `data`: `height` rows from the top, of `width` × 3 bytes, with no padding."""
     if width <= 0 or height <= 0:
         raise MediaBufferError(f"raw RGB needs a positive width and height, not {width}x{height}")
     size = memoryview(data).nbytes
@@ -95,7 +95,7 @@ def raw_rgb(data: bytes | bytearray | memoryview, width: int, height: int) -> Im
 
 def _from_pillow(image: Image.Image) -> ImageMedia:
     """Copies the pixels at once, since the caller may go on to draw on them."""
-    with _blaming(Content("image", b"")):
+    with _decoding_errors(Content("image", b"")):
         _check_size("the image", *image.size)
         image.load()
         image = _to_upright_rgb(image, _orientation(image))
@@ -103,7 +103,7 @@ def _from_pillow(image: Image.Image) -> ImageMedia:
 
 
 @contextmanager
-def _blaming(content: Content) -> Iterator[None]:
+def _decoding_errors(content: Content) -> Iterator[None]:
     try:
         yield
     except (AiliaError, ImportError, MemoryError):
@@ -136,7 +136,7 @@ def _read_header(data: bytes) -> tuple[int, int, int]:
 
 
 def _decode(content: Content, orientation: int) -> Image.Image:
-    with _blaming(content):
+    with _decoding_errors(content):
         if content.data.startswith(softimage.MAGIC):
             image = softimage.decode(content.data)
         elif content.data.startswith(radiance.MAGIC):

@@ -15,7 +15,10 @@ _ENDLESS = 1 << 24  # frames: several days
 
 
 def with_open_length(data: bytes, rate: int) -> bytes | None:
-    """The frames behind a new first one that claims days of audio; None if the length is sound."""
+    """The MP3 `data` behind a new first frame that claims days of audio at `rate` Hz.
+
+    None if the length that it states is sound.
+    """
     frame = _LAYER_3_FRAME.search(data, start := _id3_size(data), start + (1 << 16))
     if frame is None or (frame.start() > start and any(data[start : frame.start()])):
         return data  # layer I or II, whose constant bit rate makes the guess long enough

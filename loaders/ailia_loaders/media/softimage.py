@@ -27,6 +27,7 @@ def read_size(data: bytes) -> tuple[int, int]:
 
 
 def decode(data: bytes) -> Image.Image:
+    """The file `data` as an RGBA image."""
     width, height = read_size(data)
     stream = io.BytesIO(data)
     stream.seek(_HEADER.size)
