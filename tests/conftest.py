@@ -1,10 +1,11 @@
+import inspect
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from ailia_loaders.errors import FileAccessError
-from ailia_loaders.hub.sources import resolve_model, resolve_projector
 
 settings.register_profile(
     "seeded",
@@ -14,7 +15,80 @@ settings.register_profile(
     max_examples=50,
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=5)
 settings.load_profile("seeded")
+
+# `--quick` runs the first case of each test, unless it has one of these fixtures, starts a
+# process, or has one of these words in its id.
+LARGE_FIXTURES = {"smollm", "smollm_large", "smolvlm", "shared", "e2b"}
+LONG = (
+    "compat/test_call_order.py",
+    "compat/test_library.py",
+    "research/test_research_examples.py",
+    "server/test_load.py",
+    "200_random_calls",
+    "any_traffic",
+    "hundreds_of_tools",
+    "killed_job",
+    "largest_counts",
+    "sampled_replies_follow",
+)
+# These keep two threads in a worker that has one, so that parallel kernels are still run.
+THREADED = ("tests/kernels/", "smollm_knows")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="a short tier that downloads nothing")
+    parser.addoption("--slow", action="store_true", help="also run the checks on large models")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes minutes, on a large model; needs --slow")
+    if config.getoption("--quick"):
+        settings.load_profile("quick")
+    if config.getoption("numprocesses", None):
+        # Waiting threads spin, so workers that each took every core would stall one another.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def _is_quick(item):
+    return not (
+        item.get_closest_marker("slow")
+        or LARGE_FIXTURES.intersection(item.fixturenames)
+        or any(word in item.nodeid for word in LONG)
+        or "subprocess." in inspect.getsource(item.function)
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    # The longest test goes first, so that no worker is left to run it alone at the end.
+    items.sort(key=lambda item: item.path.name != "test_triton_interpreter.py")
+    if config.getoption("--quick"):
+        first_cases = {}
+        for item in filter(_is_quick, items):
+            # The tests beside this file have a cheap case for each module or page.
+            every_case = item.path.parent == Path(__file__).parent
+            first_cases.setdefault(item.nodeid if every_case else item.nodeid.split("[")[0], item)
+        kept = set(first_cases.values())
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = first_cases.values()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes minutes on a large model; run with --slow")
+
+
+@pytest.fixture(autouse=True)
+def _two_threads(request):
+    if not any(word in request.node.nodeid for word in THREADED):
+        yield
+        return
+    from ailia_py.engine.threads import default_threads, using_threads
+
+    with using_threads(max(default_threads(), 2)):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -26,38 +100,27 @@ def shared():
     return folder
 
 
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the checks on large models")
+def _from_hub(repository, projector=False):
+    from ailia_loaders.hub.sources import resolve_model, resolve_projector
 
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: takes minutes, on a large model; needs --slow")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("takes minutes on a large model; run with --slow")
-
-
-def _from_hub(resolve, repository):
     try:
-        return resolve(repository)
+        return (resolve_projector if projector else resolve_model)(repository)
     except FileAccessError as error:
         pytest.skip(f"{repository} cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    return _from_hub(resolve_model, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return _from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")
 def smollm_large():
-    return _from_hub(resolve_model, "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    return _from_hub("HuggingFaceTB/SmolLM2-1.7B-Instruct")
 
 
 @pytest.fixture(scope="session")
 def smolvlm():
     """The model's path and the projector's."""
     repository = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    return _from_hub(resolve_model, repository), _from_hub(resolve_projector, repository)
+    return _from_hub(repository), _from_hub(repository, projector=True)
