@@ -18,21 +18,31 @@ settings.register_profile(
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=5)
 settings.load_profile("seeded")
 
-# `--quick` runs the first case of each test, unless it has one of these fixtures, starts a
-# process, or has one of these words in its id.
-LARGE_FIXTURES = {"smollm", "smollm_large", "smolvlm", "shared", "e2b"}
-LONG = (
-    "compat/test_call_order.py",
-    "compat/test_library.py",
-    "research/test_research_examples.py",
-    "server/test_load.py",
-    "200_random_calls",
-    "any_traffic",
-    "hundreds_of_tools",
-    "killed_job",
-    "largest_counts",
-    "sampled_replies_follow",
-)
+TESTS = Path(__file__).parent
+
+# `--quick` runs the first case of each test in these files, unless it has a large fixture, starts
+# a process or is long. Other files are not even imported.
+QUICK = {
+    "batch": ["batch"],
+    "chat": ["messages", "prompts", "template", "tools"],
+    "cli": ["run"],
+    "compat": ["llm"],
+    "conformance": ["setup", "tools_and_thinking"],
+    "convert": ["checkpoints", "vocabulary"],
+    "cuda": ["cuda_devices"],
+    "engine": ["engine", "misuse", "paged_cache", "reply"],
+    "families": ["decoders", "lfm2"],
+    "kernels": ["cpu_packed", "quantize"],
+    "loaders": ["gguf_file", "moved", "sources", "tokenizer"],
+    "media": ["audio", "images", "media_sources"],
+    "models": ["against_transformers"],
+    "projectors": ["against_transformers"],
+    "research": ["lora", "modules"],
+    "server": ["replies"],
+    "tools": ["run_tools"],
+}
+LARGE_FIXTURES = {"smollm", "smollm_large", "smolvlm", "shared"}
+LONG = ("any_traffic", "killed_job")
 # These keep two threads in a worker that has one, so that parallel kernels are still run.
 THREADED = ("tests/kernels/", "smollm_knows")
 
@@ -49,6 +59,13 @@ def pytest_configure(config):
     if config.getoption("numprocesses", None):
         # Waiting threads spin, so workers that each took every core would stall one another.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    folder, name = collection_path.parent, collection_path.stem
+    if config.getoption("--quick") and folder != TESTS and name.startswith("test_"):
+        return name.removeprefix("test_") not in QUICK.get(folder.name, ()) or None
+    return None
 
 
 def _is_quick(item):
@@ -68,7 +85,7 @@ def pytest_collection_modifyitems(config, items):
         first_cases = {}
         for item in filter(_is_quick, items):
             # The tests beside this file have a cheap case for each module or page.
-            every_case = item.path.parent == Path(__file__).parent
+            every_case = item.path.parent == TESTS
             first_cases.setdefault(item.nodeid if every_case else item.nodeid.split("[")[0], item)
         kept = set(first_cases.values())
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
