@@ -11,7 +11,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 except ModuleNotFoundError as error:
-    raise UnsupportedError("a plot needs matplotlib: pip install 'ailia-py[plot]'") from error
+    raise UnsupportedError("a plot needs matplotlib: pip install matplotlib") from error
 
 __all__ = ["plot_evaluation", "plot_formats"]
 

@@ -101,7 +101,7 @@ def test_bad_input_names_its_cause_and_leaves_nothing(cli, text, tmp_path, monke
         assert "input" in cli(*command, "--json", output).complaint
     monkeypatch.delitem(sys.modules, "ailia_py.research.evaluation_plot")
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    assert "ailia-py[plot]" in cli(*command, "--plot", tmp_path / "r.png").complaint
+    assert "pip install matplotlib" in cli(*command, "--plot", tmp_path / "r.png").complaint
     text.write_text("これは" * 999, "shift_jis")
     assert "save it as UTF-8" in cli(*command).complaint
     assert sorted(tmp_path.iterdir()) == [model, text]
