@@ -72,7 +72,10 @@ class Ours:
     def _evict(self) -> None:
         for unfinished in self.engine.running:
             self.engine.cancel(unfinished)
-        self.engine.clear_cache()
+        self.engine.step()  # closes their slots
+        # Not `clear_cache`, which also drops the captured steps.
+        self.engine._scheduler.cache.evict_all()
+        self.engine._media.forget()
 
     def _timed(self, tokens: int) -> list[float]:
         start, deltas = time.perf_counter(), self.llm.generate(self._history)

@@ -136,10 +136,10 @@ class Engine:
         constraint: Constraint | None = None,
         top_logprobs: int | None = None,
     ) -> Reply:
-        """`submit`, read as text, thoughts and tool calls. Nothing is generated until it is read.
+        """`submit`, read as text, thoughts and tool calls. Reading steps the engine.
 
-        `stop` is one string or several: the content ends before the first that it spells. The
-        other arguments are those of `submit`.
+        `stop` is one string or several: the content ends before the first that it spells, and
+        generation once that has been read. The other arguments are those of `submit`.
         """
         stops = StopFilter(stop).stops  # a bad one must leave nothing queued
         generation = self.submit(
@@ -175,6 +175,8 @@ class Engine:
             sampling = replace(sampling, logit_bias={**suppressed, **sampling.logit_bias})
         if max_tokens is not None and max_tokens < 0:
             raise InvalidInputError(f"max_tokens must not be negative, but is {max_tokens}")
+        if top_logprobs is not None and top_logprobs < 0:
+            raise InvalidInputError(f"top_logprobs must not be negative, but is {top_logprobs}")
         if constraint is None and prompt.tools:
             constraint = self.chat.constraint(prompt)
         stop_ids = self.model.tokenizer.stop_ids if stop_ids is None else stop_ids

@@ -1,6 +1,6 @@
 """Runs the encoders, and keeps their outputs for the next prompt."""
 
-import itertools
+import hashlib
 from collections import deque
 from typing import NamedTuple
 
@@ -19,12 +19,17 @@ class Encoded(NamedTuple):
     key: int  # negative, so never a token; equal only for equal embeddings
 
 
+def _keyed(embeddings: Tensor) -> Encoded:
+    """By their digest, so that an item that is encoded again still finds its prefix."""
+    digest = hashlib.sha256(embeddings.float().cpu().contiguous().numpy().data).digest()
+    return Encoded(embeddings, -1 - int.from_bytes(digest))
+
+
 class MediaEncoder:
-    """Knows media by content, and remembers that of the last `prompts` prompts."""
+    """Knows media by content, and remembers that of the last `prompts` prompts that had any."""
 
     def __init__(self, prompts: int) -> None:
         self._recent: deque[dict[object, Encoded]] = deque(maxlen=prompts)
-        self._keys = itertools.count(-1, -1)
         self._fingerprint: list[int] = []
 
     def forget(self) -> None:
@@ -33,7 +38,6 @@ class MediaEncoder:
     def encode(self, prompt: Prompt, projector: Projector | None) -> list[Encoded]:
         """The embeddings of each media item of `prompt`; `projector` computes the new ones."""
         if not prompt.media:
-            self._recent.append({})
             return []
         if projector is None:
             raise StateError("media needs a multimodal projector; none is open")
@@ -45,7 +49,7 @@ class MediaEncoder:
         for digest, placed in zip(digests, prompt.media, strict=True):
             if digest not in known:
                 try:
-                    known[digest] = Encoded(projector.encode(placed.media), next(self._keys))
+                    known[digest] = _keyed(projector.encode(placed.media))
                 except AiliaError as error:
                     raise type(error)(f"{placed.where}: {error}") from error
         if not before.hooked:

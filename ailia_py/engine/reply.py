@@ -5,6 +5,7 @@ Every front end folds or forwards its updates, so a whole reply cannot differ fr
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -161,7 +162,8 @@ class ReplyReader:
 class Reply(ReplyReader):
     """A reply that steps `engine` when it needs a token of `generation`; see `Engine.reply`.
 
-    Iterating yields an `Update` for each token, and a last one. Leaving early cancels the reply.
+    Iterating yields an `Update` for each token, and a last one. Leaving early cancels the reply,
+    and so does dropping it.
     """
 
     def __init__(
@@ -169,6 +171,7 @@ class Reply(ReplyReader):
     ) -> None:
         super().__init__(generation, engine.chat.parser(generation.prompt), StopFilter(stop))
         self._engine = engine
+        weakref.finalize(self, generation.end, "cancelled")
 
     def __iter__(self) -> Iterator[Update]:
         try:

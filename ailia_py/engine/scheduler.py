@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from ailia_py.errors import ContextFullError
+from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder
 
 from .cache import PagedCache
@@ -56,6 +56,11 @@ class Scheduler:
         memory = None if cache_memory is None else parse_size(cache_memory)
         self._new_cache = partial(PagedCache, model, n_ctx, slots, memory)
         self._start_afresh()
+        if memory is not None and memory < (least := self.cache.needed(1)):
+            raise InvalidInputError(
+                f"cache_memory is {memory:,} bytes, and this model needs {least:,} for its first "
+                "token; give a size such as 4GB or 512MiB"
+            )
         self.n_ctx = self.cache.n_ctx
         self.drafter: Proposer | None = None
         self.waiting: deque[Generation] = deque()
@@ -75,6 +80,7 @@ class Scheduler:
 
     def clear(self) -> None:
         """Empty the cache. Running replies compute theirs again."""
+        self.runner.forget_replays()  # they hold plain attributes, such as a norm's epsilon
         if self._fingerprints:  # or the next step starts afresh anyway
             with self._bookkeeping():
                 while self._running:
@@ -173,26 +179,35 @@ class Scheduler:
         while index < len(self._running) or (admitting and budget > 0 and self._admit(hooked)):
             running, index = self._running[index], index + 1
             start, end = lengths[running.slot], len(running.generation.sequence)
-            stop = end
-            if end - start > 1:
-                stop = min(end, start + budget, *(n for n in running.checkpoints if n > start))
-            if stop > start and (stop := self._find_room(running, stop, hooked)):
+            stop = self._chunk_end(running, budget)
+            if stop > start and (room := self._find_room(running, stop, hooked)):
+                plan.append(self._chunk(running, room, may_replay))
+                stop = min(room, end)
                 budget -= stop - start if end - start > 1 else 0
-                plan.append(self._chunk(running, start, stop, hooked, may_replay))
             admitting &= stop == end and self.preemptions == preemptions
         return plan
 
-    def _chunk(
-        self, running: _Running, start: int, stop: int, hooked: bool, may_replay: bool
-    ) -> _Planned:
+    def _chunk_end(self, running: _Running, budget: int) -> int:
+        """The length that a reply should reach in this step, its drafts included."""
+        generation, start = running.generation, self.cache.lengths[running.slot]
+        end = len(generation.sequence)
+        drafts = self.drafter.n_draft if self.drafter and generation.hidden is not None else 0
+        if end - start == 1:
+            return end + min(drafts, self.chunk, generation.room - 1)
+        if drafts:  # a resumed reply must draft where it would have, or its seed gives other tokens
+            end -= 1
+        return min(end, start + budget, *(n for n in running.checkpoints if n > start))
+
+    def _chunk(self, running: _Running, stop: int, may_replay: bool) -> _Planned:
         slot, generation, drafts = running.slot, running.generation, []
-        last = stop == len(generation.sequence)
-        if self.drafter is not None and last and stop - 1 == start > 0:
-            most = self.cache.extend(slot, stop + min(self.drafter.n_draft, self.chunk), hooked)
-            drafts = self.drafter.draft(self.runner, generation, slot, most - stop, may_replay)
-        ids, media = generation.inputs(start, stop)
+        start, end = self.cache.lengths[slot], len(generation.sequence)
+        if self.drafter is not None and stop > end:
+            drafts = self.drafter.draft(self.runner, generation, slot, stop - end, may_replay)
+        ids, media = generation.inputs(start, min(stop, end))
         ids += [draft.token for draft in drafts]
-        return _Planned(running, start, Chunk(slot, ids, last + len(drafts), media), drafts)
+        return _Planned(
+            running, start, Chunk(slot, ids, (stop >= end) + len(drafts), media), drafts
+        )
 
     def _admit(self, hooked: bool) -> bool:
         """Give the longest-waiting reply a slot, if there is one and its prompt has room."""
@@ -211,7 +226,7 @@ class Scheduler:
             return False
         if not self.cache.open(slot, prefix, len(generation.prompt.ids)):
             if not self._running:
-                self._run_out(generation)
+                self._run_out(generation, hooked)
             return False
         if generation not in self._resumable:
             generation.cached_tokens = prefix.length
@@ -227,10 +242,12 @@ class Scheduler:
         _, stop = self._around_image(tokens, stop)
         # A hook on the attention weights may look behind a sliding window.
         while (room := self.cache.extend(running.slot, stop, keep_all=hooked)) < stop:
-            if (room := self._around_image(tokens, room)[0]) > start:
+            alone = len(self._running) == 1
+            room, _ = self._around_image(tokens, room)
+            if room > start and (alone or stop <= len(tokens)):  # drafts are cut only as if alone
                 break
-            if len(self._running) == 1:
-                self._run_out(running.generation)
+            if alone:
+                self._run_out(running.generation, hooked)
                 return 0
             self.preemptions += 1
             self._set_aside()
@@ -249,18 +266,18 @@ class Scheduler:
         self._resumable.add(generation)
         self.waiting.appendleft(generation)
 
-    def _run_out(self, generation: Generation) -> None:
+    def _run_out(self, generation: Generation, hooked: bool) -> None:
         """End a reply for which the whole cache is too small."""
         if generation.tokens:
             generation.end("context")
         else:
-            generation.end("error", self._too_long(len(generation.sequence)))
+            generation.end("error", self._too_long(len(generation.sequence), hooked))
 
-    def _too_long(self, tokens: int) -> ContextFullError:
+    def _too_long(self, tokens: int, hooked: bool = False) -> ContextFullError:
         needed, budget = self.cache.needed(tokens), self.cache.budget
-        detail = (
-            f": it needs {needed:,}" if needed > budget else ""
-        )  # or a hook or an image needs more
+        detail = " while a hook keeps the pages behind sliding windows" if hooked else ""
+        if needed > budget:
+            detail = f": it needs {needed:,}"
         return ContextFullError(
             f"a prompt of {tokens:,} tokens does not fit the KV cache's {budget:,} bytes{detail}; "
             "shorten it, or raise cache_memory (--cache-memory)"

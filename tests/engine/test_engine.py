@@ -129,6 +129,22 @@ def test_changing_a_buffer_empties_the_cache(model):
     assert reply(engine, ids).cached_tokens == 0
 
 
+def test_clearing_the_cache_shows_a_changed_attribute(model):
+    engine, ids = Engine(model), random_ids(20)
+    before = reply(engine, ids)
+    model.blk[0].attn_norm.eps = 9.0
+    engine.clear_cache()
+    assert before.logprobs != reply(engine, ids).logprobs == reply(Engine(model), ids).logprobs
+
+
+def test_a_dropped_reply_frees_its_slot(model):
+    engine = Engine(model)
+    generation = engine.reply(Prompt(random_ids(5))).generation
+    assert generation.finish == "cancelled"
+    with pytest.raises(InvalidInputError, match="top_logprobs"):
+        engine.submit(generation.prompt, top_logprobs=-1)
+
+
 def test_a_model_copied_in_inference_mode_runs(tiny, model):
     with torch.inference_mode():
         assert_is_transformers_reply(tiny, reply(Engine(copy.deepcopy(model)), random_ids(20)))
@@ -186,6 +202,13 @@ def test_media_is_known_by_its_content(seeing, monkeypatch):
     assert len(encoded) == 1
     other = reply(engine, asking(engine, noise(96, 96).rotate(180)))
     assert (other.cached_tokens, len(encoded)) == (other.prompt.ids.index(-1), 2)
+
+
+def test_a_prefix_with_media_outlasts_its_embeddings(seeing):
+    engine = Engine(*seeing)
+    first = reply(engine, asking(engine, noise(96, 96)), 1)
+    reply(engine, asking(engine, noise(96, 96).rotate(180)), 1)
+    assert reply(engine, first.prompt, 1).cached_tokens == len(first.prompt.ids) - 1
 
 
 def test_media_that_cannot_fit_is_not_encoded(seeing):

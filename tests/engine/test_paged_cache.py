@@ -200,6 +200,17 @@ def test_a_conversation_outlasts_short_requests(model):
         assert_is_cold(model, later)
 
 
+@pytest.mark.parametrize("ending", [lambda run: [], lambda run: [run + 1]], ids=["equal", "not"])
+def test_a_conversation_outlasts_one_that_is_answered_again_and_again(llama, ending):
+    engine = Engine(llama, cache_memory=room_for(llama, 1, 10 * PAGE_TOKENS))
+    first = reply(engine, random_ids(150))
+    for run in range(12):
+        reply(engine, random_ids(200, 1) + ending(run), 1)
+    engine.step()  # closes the last slot
+    assert ending(0) or engine.cache_used == room_for(llama, 1, (3 + 4) * PAGE_TOKENS)
+    assert reply(engine, first.sequence).cached_tokens == 153
+
+
 def test_requests_that_arrive_together_share_their_prefix(llama):
     engine, system = Engine(llama, parallel=4, chunk=64), random_ids(256)
     replies = [submit(engine, system + random_ids(5, seed)) for seed in range(1, 5)]
@@ -249,6 +260,11 @@ def test_what_can_never_fit_fails_alone(llama):
         submit(engine, random_ids(129))
     drain(engine)
     assert (endless.finish, len(endless.sequence), short.finish) == ("context", 129, "length")
+
+
+def test_a_size_without_its_unit_is_refused_at_once(llama):
+    with pytest.raises(InvalidInputError, match=r"is 4 bytes.*such as 4GB"):
+        Engine(llama, cache_memory="4")
 
 
 def test_a_device_that_runs_out_early_only_delays_replies(llama, monkeypatch):

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
-from ailia_kernels import Places
+from ailia_kernels import SlotMapping
 from ailia_py import Engine, KVCache, Sampling, load_model, load_projector
 from ailia_py.chat import Prompt, messages_from_json, parse_tools
 from ailia_py.engine import Sampler
@@ -39,7 +39,7 @@ def first_draft(engine, ids, newest):
     """The assistant's logits and hidden state, and the target's hidden state that it was given."""
     cache, length = KVCache(engine.model), ids.shape[1]
     engine.model(ids, step := cache.step(length, last_only=True))
-    reading = Step(cache.layers, Places(*torch.tensor([[0], [length], [length]])))
+    reading = Step(cache.layers, SlotMapping(*torch.tensor([[0], [length], [length]])))
     return *engine.assistant(engine.model.embed(newest), step.hidden[None], reading), step.hidden
 
 
@@ -142,3 +142,17 @@ def test_an_assistant_that_does_not_fit_is_refused():
     engine.load_assistant(path)
     with pytest.raises(StateError, match="already open"):
         engine.load_assistant(path)
+
+
+def test_preemption_does_not_change_a_seeded_reply():
+    def submit(engine, seed):
+        prompt = Prompt(list(range(130 + seed, 185 + seed)))
+        sampling = Sampling(temperature=5, seed=seed, logit_bias=FEW_TOKENS)
+        return engine.submit(prompt, sampling, max_tokens=25, stop_ids=())
+
+    roomy = new_engine(3)
+    tight = new_engine(3, parallel=2, cache_memory=4 * roomy.cache_used)  # page zero and three more
+    together = [submit(tight, seed) for seed in (1, 2)]
+    for seed, generation in enumerate(together, 1):
+        assert list(tight.stream(generation)) == list(roomy.stream(submit(roomy, seed)))
+    assert tight._scheduler.preemptions and together[1].accepted

@@ -50,7 +50,8 @@ class PagedCache(SlotCache):
 
         self._fixed = self._block_bytes + self.recurrent.rows.nbytes  # with each group's page zero
         self.prefixes = PrefixTree(self.groups, self.budget - self._fixed, state_bytes > 0)
-        weakref.finalize(self, self.prefixes.discard)
+        # Not at exit, when a daemon thread's kernel may still be reading the pages.
+        weakref.finalize(self, self.prefixes.discard).atexit = False
         self.capacity = columns * PAGE_TOKENS
         self._block_tables = torch.zeros(
             len(self.groups), slots, columns, dtype=torch.long, device=self.device

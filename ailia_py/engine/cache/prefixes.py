@@ -51,7 +51,7 @@ class PrefixTree:
     def find(self, tokens: list[int], cut: Callable[[int], int]) -> Prefix:
         """The longest start of `tokens` with all its state. `cut` lowers a length to a fit one."""
         best, matches = Prefix([], 0, None, 0), list(self._matches(tokens))
-        for shared, block in reversed(matches):
+        for shared, block in sorted(matches, key=lambda match: -match[0]):
             if shared <= best.length:
                 continue
             path = []
@@ -72,13 +72,20 @@ class PrefixTree:
         pending = [(0, self.root)]
         for start, block in pending:
             ahead = tokens[start : start + PAGE_TOKENS]
-            lengths = {each: _shared_length(each.tokens, ahead) for each in block.children}
-            most = max(lengths.values(), default=0)
-            found = [(start + most, each) for each, length in lengths.items() if length == most]
+            most, found = 0, [block]
+            for child in reversed(block.children):
+                # There may be thousands, and one token shows that most are no better.
+                at = min(most, PAGE_TOKENS - 1)
+                if child.tokens[at : at + 1] == ahead[at : at + 1]:
+                    length = _shared_length(child.tokens, ahead)
+                    if length > most:
+                        most, found = length, [child]
+                    elif length == PAGE_TOKENS:
+                        found.append(child)
             if most == PAGE_TOKENS:
-                pending += found
+                pending += [(start + most, child) for child in found]
             else:
-                yield found[-1] if most else (start, block)
+                yield start + most, found[0]
 
     def _whole(self, path: list[Block], length: int) -> bool:
         """Whether all the pages that the next token reads are there."""
@@ -110,6 +117,8 @@ class PrefixTree:
         block = Block(parent)
         if not self._make_room(sum(group.page_bytes for group in self.groups)):
             return None
+        if parent.children:
+            self._reprice(parent.children[-1])
         parent.children.append(block)
         for group in self.groups:
             while group not in block.pages:
@@ -128,10 +137,10 @@ class PrefixTree:
 
     def leave(self, block: Block, priority: int) -> None:
         block.users -= 1
-        block.priority = max(block.priority, priority)
-        if block.tokens:
-            self._offer_if_leaf(block)
-        else:
+        kept = self._substitute(block) or block
+        kept.priority = max(kept.priority, priority)
+        self._offer_if_leaf(kept)
+        if kept is not block or not block.tokens:
             self._remove(block)
 
     def pin(self, block: Block, group: PageGroup) -> Page:
@@ -169,6 +178,27 @@ class PrefixTree:
         for group in self.groups:
             group.allocated.clear()
 
+    def _substitute(self, block: Block) -> Block | None:
+        """A sibling that makes an idle leaf needless, as when a request is repeated."""
+        if block.parent is None or block.users or block.children or block.checkpoints:
+            return None
+        for other in block.parent.children:
+            starts_alike = other is not block and other.tokens[: len(block.tokens)] == block.tokens
+            if block.tokens and starts_alike and other.pages.keys() >= block.pages.keys():
+                return other
+        return None
+
+    def _reprice(self, branch: Block) -> None:
+        """Once a sibling keeps its ancestors, a branch is worth only its own tokens."""
+        chain = [branch]
+        while len(chain[-1].children) == 1:
+            chain += chain[-1].children
+        if not branch.users and not chain[-1].children:
+            priority = self.queue.priority(sum(len(block.tokens) for block in chain))
+            for block in chain:
+                block.priority = min(block.priority, priority)
+            self._offer_if_leaf(chain[-1])
+
     def _make_room(self, size: int) -> bool:
         if self.pinned + size > self.budget:
             return False
@@ -181,6 +211,7 @@ class PrefixTree:
             self.queue.offer(block, block.priority, partial(self._remove, block))
 
     def _remove(self, block: Block) -> None:
+        self.queue.withdraw(block)
         for group in list(block.pages):
             self._free(block, group)
         for tail in list(block.checkpoints):

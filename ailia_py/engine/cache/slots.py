@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ailia_kernels import LayerKV, Places
+from ailia_kernels import LayerKV, SlotMapping
 from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder, Step
 from ailia_py.models.state import KeysAndValues, RecurrentRows
@@ -45,7 +45,7 @@ class SlotCache:
     def rows(self, slot: int, count: int) -> list[list[int]]:
         """Where the next `count` tokens of a slot belong: a list for each row of a step's table.
 
-        Those are the fields of `Places`, and `before` and `after` if there are recurrent layers.
+        Those are the fields of `SlotMapping`, and `before` and `after` if there are recurrent layers.
         """
         start = self.lengths[slot]
         positions = range(start, start + count + 1)
@@ -57,7 +57,7 @@ class SlotCache:
         recurrent = RecurrentRows(self.recurrent.layers, *table[3:]) if len(table) > 3 else None
         return Step(
             self.layers,
-            Places(*table[:3]),
+            SlotMapping(*table[:3]),
             wanted,
             n_ctx=self.n_ctx,
             recurrent=recurrent,
