@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from ailia_kernels import LayerKV, Places, Rotation
+from ailia_kernels import LayerKV, Rotation, SlotMapping
 from ailia_py.errors import InvalidInputError
 
 from .config import LayerConfig
@@ -26,7 +26,7 @@ class Step:
     """A flat run of tokens, from any number of sequences, and the cache that they extend."""
 
     cache: Mapping[int, LayerKV]  # by layer; must have room for every position
-    places: Places
+    places: SlotMapping
     wanted: Tensor | None = None  # the rows that need logits; None for all
     hidden: Tensor | None = None  # set by the model: those rows after the last norm
     n_ctx: int = 0  # the most positions that the cache will ever hold; 0 for the model's own
@@ -141,7 +141,7 @@ class ForwardContext:
             return tensors
         rows, self.wanted = self.wanted, None
         self.positions = self.positions[:, rows]
-        places = Places(*(column[rows] for column in self.step.places))
+        places = SlotMapping(*(column[rows] for column in self.step.places))
         self.step = Step(
             self.step.cache, places, n_ctx=self.step.n_ctx, positions=self.positions[0]
         )
@@ -160,7 +160,7 @@ class ForwardContext:
         end = torch.where(continues, len(order), order).flip(1).cummin(1).values.flip(1)
         self.ahead = torch.where(continues & (ids.gather(1, first) == opener), end - order - 1, 0)
 
-    def places(self, step: Step, layer: LayerConfig) -> Places:
+    def places(self, step: Step, layer: LayerConfig) -> SlotMapping:
         """With a cache, where each query stands and how far it sees."""
         if self.ahead is None or not layer.sees_whole_images:
             return step.places

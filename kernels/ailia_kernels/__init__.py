@@ -13,6 +13,7 @@ from .operands import (
     Places,
     Rotation,
     Scoring,
+    SlotMapping,
     Weight,
 )
 from .ops import fast_bfloat16
@@ -29,6 +30,7 @@ __all__ = [
     "Places",
     "Rotation",
     "Scoring",
+    "SlotMapping",
     "Weight",
     "fast_bfloat16",
     "ops",

@@ -101,12 +101,15 @@ class LayerPages:
 LayerKV: TypeAlias = LayerCache | LayerPages
 
 
-class Places(NamedTuple):
+class SlotMapping(NamedTuple):
     """Where each token of a flat run stands. All are int64 [tokens]."""
 
     slots: Tensor  # -1 in the padding that `ops.captured_shape` asks for, whose length is 0
     positions: Tensor
     lengths: Tensor  # the token sees its slot's positions below this: position + 1 when causal
+
+
+Places = SlotMapping  # its released name
 
 
 class Scoring(NamedTuple):

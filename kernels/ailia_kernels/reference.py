@@ -18,9 +18,9 @@ from .operands import (
     LayerKV,
     Norm,
     Packed,
-    Places,
     Rotation,
     Scoring,
+    SlotMapping,
     Weight,
 )
 
@@ -159,7 +159,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([turned, rest], -1) if rest.numel() else turned
 
 
-def store(keys: Tensor, values: Tensor, cache: LayerKV, places: Places) -> None:
+def store(keys: Tensor, values: Tensor, cache: LayerKV, places: SlotMapping) -> None:
     """Write keys and values [tokens, key heads, head size] to their rows of the cache."""
     if isinstance(cache, LayerCache):
         cache.keys[places.slots, :, places.positions] = keys.to(cache.keys.dtype)
@@ -190,7 +190,7 @@ def rotate_and_store(
     norms: Sequence[Norm | None],
     rotation: Rotation,
     cache: LayerKV,
-    places: Places,
+    places: SlotMapping,
 ) -> Tensor:
     """Normalize queries, keys and values [tokens, heads, head size], and return the queries.
 
@@ -235,7 +235,7 @@ def attend(
 def cached_attention(
     queries: Tensor,
     cache: LayerKV,
-    places: Places,
+    places: SlotMapping,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:

@@ -18,9 +18,9 @@ from .operands import (
     LayerPages,
     Norm,
     Packed,
-    Places,
     Rotation,
     Scoring,
+    SlotMapping,
     Weight,
 )
 from .torch_internals import tree_leaves, tree_map
@@ -79,11 +79,11 @@ class Operands:
         return cache
 
 
-def last_places(lengths: list[int], counts: list[int]) -> Places:
+def last_places(lengths: list[int], counts: list[int]) -> SlotMapping:
     """The last few tokens of each slot."""
     slots = torch.arange(len(lengths)).repeat_interleave(torch.tensor(counts))
     positions = torch.cat([torch.arange(n - k, n) for n, k in zip(lengths, counts, strict=True)])
-    return Places(slots, positions, positions + 1)
+    return SlotMapping(slots, positions, positions + 1)
 
 
 def moved(operands: Any, device: torch.device) -> Any:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-from ailia_kernels import Places, ops
+from ailia_kernels import SlotMapping, ops
 from ailia_loaders.convert import convert
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import KVCache, load_model
@@ -42,7 +42,7 @@ def joined(steps):
         return map(torch.cat, zip(*parts, strict=True))
 
     rows = RecurrentRows(steps[0].recurrent.states, *columns(s.recurrent[1:] for s in steps))
-    return Step(steps[-1].cache, Places(*columns(s.places for s in steps)), recurrent=rows)
+    return Step(steps[-1].cache, SlotMapping(*columns(s.places for s in steps)), recurrent=rows)
 
 
 def test_logits_match_transformers(pair):
@@ -87,7 +87,7 @@ def test_padding_tokens_touch_no_sequence(model):
     states = step.recurrent.states[0]
     kept = states[[ZERO_ROW, int(step.recurrent.after[-1])]]
     rows = RecurrentRows(step.recurrent.states, zeros + ZERO_ROW, zeros + UNREAD_ROW)
-    padded = joined([step, Step(step.cache, Places(zeros - 1, zeros, zeros), recurrent=rows)])
+    padded = joined([step, Step(step.cache, SlotMapping(zeros - 1, zeros, zeros), recurrent=rows)])
     assert error(block(x, model.new_context(x, None, padded), None)[:, :5], expected) < 1e-5
     assert error(states[[ZERO_ROW, int(step.recurrent.after[-1])]], kept) < 1e-5
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ailia_kernels import LayerCache, Norm, Places, Rotation, Scoring, ops, reference
+from ailia_kernels import LayerCache, Norm, Rotation, Scoring, SlotMapping, ops, reference
 from ailia_kernels.cpu import isa
 from ailia_kernels.selfcheck import paged
 from support.blocks import error
@@ -100,7 +100,7 @@ def test_rotation_and_cache_writes(instructions, size, pairs, interleaved, norme
     norms = [Norm(weight, 1e-6) if normed else None for weight in (*torch.randn(2, size), None)]
     angles, positions = torch.randn(5, min(pairs, size // 2)), torch.randperm(200)[:5]
     rotation = Rotation(angles.cos(), angles.sin(), interleaved)
-    places = Places(torch.randint(3, (5,)), positions, positions + 1)
+    places = SlotMapping(torch.randint(3, (5,)), positions, positions + 1)
     ours, truth = poisoned_cache(2, size, dtype), poisoned_cache(2, size, dtype)
     queries = ops.rotate_and_store(heads, norms, rotation, ours, places)
     assert error(queries, reference.rotate_and_store(heads, norms, rotation, truth, places)) < 1e-6
@@ -133,7 +133,7 @@ def test_attention_ignores_unwritten_rows(instructions, shape, lengths, tokens, 
     arguments = (
         torch.randn(tokens, key_heads * group, size),
         cache,
-        Places(slots, positions, positions + 1),
+        SlotMapping(slots, positions, positions + 1),
     )
     scoring = Scoring(0.3, window, cap)
     explicit = reference.cached_attention(*arguments, scoring, observe=lambda weights: weights)

@@ -4,14 +4,25 @@ Each split leaves, for each head, its weighted values, then its highest score an
 weights. `merge_splits` rescales them to one softmax.
 """
 
+from typing import NamedTuple
+
 from .floats import exp, tanh
 from .kv_cache import cache_offset
-from .language import F32, LANES, Builder, Pointer, Value, Variable
+from .language import F32, I64, LANES, Builder, Pointer, Value, Variable
 from .launch import Kernel
 
 PARTIAL_EXTRA = LANES  # floats after a head's values: the highest score, the sum, padding
-_BLOCK = 32  # positions scored before their values are mixed; no block crosses a page
+_BLOCK = 64  # positions scored before their values are mixed; no block crosses a page
 _NO_SCORE = -1e30
+
+
+class _Share(NamedTuple):
+    """One token's part in one split."""
+
+    start: Value
+    stop: Value
+    queries: Pointer
+    partial: Pointer
 
 
 def _score(
@@ -53,6 +64,29 @@ def _sums(vectors: list[Value]) -> Value:
     while (lanes := total.lanes or 0) > count:
         total = total.pick(range(0, lanes, 2)) + total.pick(range(1, lanes, 2))
     return total
+
+
+def _weigh(
+    k: Builder,
+    scores: Pointer,
+    decay: Pointer,
+    partial: Pointer,
+    count: Value,
+    scale: Value,
+    cap: Value | None,
+    group: int,
+    size: int,
+) -> None:
+    """The running softmax: scores become weights, and `decay` rescales what came before."""
+    for head in k.loop(0, group):
+        state = partial + head * (size + PARTIAL_EXTRA) + size
+        row = scores.load(head * _BLOCK, _BLOCK) * scale
+        row = row if cap is None else tanh(row / cap) * cap
+        row = (k.lane_numbers(_BLOCK) < count.float()).where(row, _NO_SCORE)
+        highest = row.reduce(Value.maximum).maximum(state[0])
+        weights, decay[head] = exp(row - highest), exp(state[0] - highest)
+        scores.store(head * _BLOCK, weights)
+        state[0], state[1] = highest, state[1] * decay[head] + weights.sum()
 
 
 def _mix(
@@ -100,6 +134,7 @@ def attend_splits(
     key_heads: Value,
     capacity: Value,
     splits: Value,
+    together: Value,
     window: Value,
     scale: Value,
     cap: Value | None,
@@ -107,38 +142,46 @@ def attend_splits(
     group: int,
     size: int,
 ) -> None:
+    """`together` tokens in a row take each block in turn, so that it is read from memory once."""
     scores, decay = k.scratch(group * _BLOCK), k.scratch(group)
-    stride = size + PARTIAL_EXTRA
-    for index in k.loop(*k.share(tokens * key_heads * splits)):
-        unit, split = index // splits, index % splits
-        token, key_head = unit // key_heads, unit % key_heads
-        oldest = (window > 0).where(positions[token] - window + 1, 0).maximum(0)
-        seen = lengths[token].minimum(capacity).maximum(oldest) - oldest
-        start, stop = oldest + seen * split // splits, oldest + seen * (split + 1) // splits
-        head_rows = block_table, capacity, key_heads, slots[token], key_head
+    stride, runs = size + PARTIAL_EXTRA, (tokens + together - 1) // together
+    for index in k.loop(*k.share(key_heads * runs * splits)):
+        key_head, run, split = index // splits // runs, index // splits % runs, index % splits
+        run_of_tokens = run * together, ((run + 1) * together).minimum(tokens)
 
-        partial = partials + index * (group * stride)
-        for i in k.loop(0, group * stride, LANES):
-            partial.store(i, k.zeros())
-        for head in k.loop(0, group):
-            partial[head * stride + size] = k.constant(_NO_SCORE, F32)
+        def share(token: Value, key_head: Value = key_head, split: Value = split) -> _Share:
+            oldest = (window > 0).where(positions[token] - window + 1, 0).maximum(0)
+            seen = lengths[token].minimum(capacity).maximum(oldest) - oldest
+            unit = token * key_heads + key_head
+            return _Share(
+                oldest + seen * split // splits,
+                oldest + seen * (split + 1) // splits,
+                queries + unit * (group * size),
+                partials + (unit * splits + split) * (group * stride),
+            )
 
-        for block in k.loop((start < stop).where(start - start % _BLOCK, stop), stop, _BLOCK):
-            first, end = block.maximum(start), (block + _BLOCK).minimum(stop)
-            count, offset = end - first, cache_offset(*head_rows, first, size)
-            ahead = keys + cache_offset(*head_rows, end.minimum(stop - 1), size)
-            own = queries + unit * (group * size)
-            _score(k, own, keys + offset, ahead, values + offset, scores, count, group, size)
+        lowest, highest = Variable(capacity), Variable(k.constant(0, I64))
+        for token in k.loop(*run_of_tokens):
+            start, stop, _, partial = share(token)
+            lowest.value, highest.value = lowest.value.minimum(start), highest.value.maximum(stop)
+            for i in k.loop(0, group * stride, LANES):
+                partial.store(i, k.zeros())
             for head in k.loop(0, group):
-                state = partial + head * stride + size
-                row = scores.load(head * _BLOCK, _BLOCK) * scale
-                row = row if cap is None else tanh(row / cap) * cap
-                row = (k.lane_numbers(_BLOCK) < count.float()).where(row, _NO_SCORE)
-                highest = row.reduce(Value.maximum).maximum(state[0])
-                weights, decay[head] = exp(row - highest), exp(state[0] - highest)
-                scores.store(head * _BLOCK, weights)
-                state[0], state[1] = highest, state[1] * decay[head] + weights.sum()
-            _mix(k, scores, decay, values + offset, partial, count, group, size)
+                partial[head * stride + size] = k.constant(_NO_SCORE, F32)
+
+        for block in k.loop(lowest.value - lowest.value % _BLOCK, highest.value, _BLOCK):
+            for token in k.loop(*run_of_tokens):
+                start, stop, own, partial = share(token)
+                first, end = block.maximum(start), (block + _BLOCK).minimum(stop)
+                with k.when(first < end):
+                    head_rows = block_table, capacity, key_heads, slots[token], key_head
+                    count, offset = end - first, cache_offset(*head_rows, first, size)
+                    ahead = keys + cache_offset(*head_rows, end.minimum(stop - 1), size)
+                    _score(
+                        k, own, keys + offset, ahead, values + offset, scores, count, group, size
+                    )
+                    _weigh(k, scores, decay, partial, count, scale, cap, group, size)
+                    _mix(k, scores, decay, values + offset, partial, count, group, size)
 
 
 @Kernel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..operands import LayerKV, Norm, Places, Rotation, Scoring
+from ..operands import LayerKV, Norm, Rotation, Scoring, SlotMapping
 from . import attention, floats
 from .graph import forbid_replay
 from .language import LANES
@@ -15,6 +15,7 @@ from .launch import run, tasks_for
 from .rows import ELEMENTS_PER_TASK, check_indices, norm_arguments, vectorizable
 
 _FEW_TOKENS = 16
+_TOGETHER = 8  # tokens of a prompt that share one pass over the keys and values
 
 
 def _suits_kernels(heads: Sequence[Tensor], cache: LayerKV) -> bool:
@@ -27,7 +28,7 @@ def rotate_and_store(
     norms: Sequence[Norm | None],
     rotation: Rotation,
     cache: LayerKV,
-    places: Places,
+    places: SlotMapping,
 ) -> Tensor:
     tokens, _, size = heads[0].shape
     if not _suits_kernels(heads, cache):
@@ -64,7 +65,7 @@ def rotate_and_store(
 def cached_attention(
     queries: Tensor,
     cache: LayerKV,
-    places: Places,
+    places: SlotMapping,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
@@ -78,20 +79,21 @@ def cached_attention(
     return _attend(queries, cache, places, scoring)
 
 
-def _attend(queries: Tensor, cache: LayerKV, places: Places, scoring: Scoring) -> Tensor:
+def _attend(queries: Tensor, cache: LayerKV, places: SlotMapping, scoring: Scoring) -> Tensor:
     tokens, heads, size = queries.shape
     slots, key_heads, capacity, _ = cache.shape
     check_indices("slots", places.slots, slots)
     shape = {"group": heads // key_heads, "size": size}
     units, threads = tokens * key_heads, torch.get_num_threads()
     splits = threads // math.gcd(units, threads) if units < 4 * threads else 1
+    together = _TOGETHER if tokens > _FEW_TOKENS else 1
     partials = queries.new_empty(tokens * heads * splits, size + attention.PARTIAL_EXTRA)
     out = queries.new_empty(queries.shape)
     run(
         attention.attend_splits(
-            min(units * splits, 16 * threads),
+            min(-(-tokens // together) * key_heads * splits, 16 * threads),
             *(queries.contiguous(), cache.keys, cache.values, cache.block_table, partials, *places),
-            *(tokens, key_heads, capacity, splits),
+            *(tokens, key_heads, capacity, splits, together),
             *(scoring.window, float(scoring.scale), float(scoring.cap) or None),
             **shape,
         ),

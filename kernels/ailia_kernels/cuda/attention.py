@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import reference
-from ..operands import LayerKV, Places, Scoring
+from ..operands import LayerKV, Scoring, SlotMapping
 from .attention_kernels import decode_kernel, prefill_kernel
 from .graph import forbid_capture
 from .launch import aligned, blocks, launch, power_of_two, settings
@@ -25,7 +25,7 @@ _arrivals = WeakTensorKeyDictionary()
 def cached_attention(
     queries: Tensor,
     cache: LayerKV,
-    places: Places,
+    places: SlotMapping,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:

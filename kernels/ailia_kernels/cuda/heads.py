@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import reference
-from ..operands import LayerKV, Norm, Places, Rotation
+from ..operands import LayerKV, Norm, Rotation, SlotMapping
 from .kv_cache import cache_offset
 from .launch import aligned, launch, power_of_two
 from .overlap import await_inputs, prefetch
@@ -79,7 +79,7 @@ def rotate_and_store(
     norms: Sequence[Norm | None],
     rotation: Rotation,
     cache: LayerKV,
-    places: Places,
+    places: SlotMapping,
 ) -> Tensor:
     if not (cache.keys.is_contiguous() and cache.values.is_contiguous()):
         return reference.rotate_and_store(heads, norms, rotation, cache, places)
