@@ -45,7 +45,7 @@ class SlotCache:
     def rows(self, slot: int, count: int) -> list[list[int]]:
         """Where the next `count` tokens of a slot belong: a list for each row of a step's table.
 
-        Those are the fields of `SlotMapping`, and `before` and `after` if there are recurrent layers.
+        Those are the fields of `SlotMapping`, then `before` and `after` for recurrent layers.
         """
         start = self.lengths[slot]
         positions = range(start, start + count + 1)
