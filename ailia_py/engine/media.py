@@ -26,7 +26,7 @@ def _keyed(embeddings: Tensor) -> Encoded:
 
 
 class MediaEncoder:
-    """Knows media by content, and remembers that of the last `prompts` prompts that had any."""
+    """Knows media by content, and remembers that of the last `prompts` prompts."""
 
     def __init__(self, prompts: int) -> None:
         self._recent: deque[dict[object, Encoded]] = deque(maxlen=prompts)
@@ -38,6 +38,7 @@ class MediaEncoder:
     def encode(self, prompt: Prompt, projector: Projector | None) -> list[Encoded]:
         """The embeddings of each media item of `prompt`; `projector` computes the new ones."""
         if not prompt.media:
+            self._recent.append({})
             return []
         if projector is None:
             raise StateError("media needs a multimodal projector; none is open")

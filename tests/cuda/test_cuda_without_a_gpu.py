@@ -28,6 +28,7 @@ from support.fake_cuda import build, fake_file, fake_gpu, variants
 
 E2B = seeded_models.SHAPES["E2B"]
 MOST_SHARED = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # bytes that one program may have
+SLOW = pytest.mark.slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 
@@ -135,12 +136,12 @@ def check_builds(traces, capability, may_spill=False):
         assert may_spill or not built.spilled, name
 
 
-@pytest.mark.parametrize("capability", MOST_SHARED)
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=SLOW), 89, 90])
 def test_triton_decode_kernels_compile_without_spills(e2b, capability):
     check_builds([e2b.decode], capability)
 
 
-@pytest.mark.parametrize("capability", MOST_SHARED)
+@pytest.mark.parametrize("capability", [89, *(pytest.param(n, marks=SLOW) for n in (80, 90))])
 def test_triton_prefill_kernels_compile(e2b, capability):
     check_builds([e2b.prefill], capability, may_spill=True)
 
