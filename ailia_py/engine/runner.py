@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ailia_kernels import ops
+from ailia_kernels import ops, reference
 from ailia_py.models import Decoder
 
 from .cache import SlotCache
@@ -18,7 +18,7 @@ __all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Runner"]
 
 Result = TypeVar("Result")
 
-MOST_REPLAYED_TOKENS = 16  # decode steps of up to this many are captured on every device
+MOST_REPLAYED_TOKENS = reference.MOST_CAPTURED  # the largest decode step that the CPU captures
 _PADDING = (0, -1, 0, 0, ZERO_ROW, UNREAD_ROW)  # a column of a step's table that touches no cache
 
 
@@ -106,9 +106,8 @@ class Runner:
             for tokens, wanted in [*steps, (chunk, 0)]
             if (shape := self.captured_shape(tokens, wanted)) and tokens <= self.cache.n_ctx
         }
-        for (size, outputs), picks in sorted(
-            shapes, reverse=True
-        ):  # the rest reuse the first's memory
+        # The largest first, whose memory the rest reuse.
+        for (size, outputs), picks in sorted(shapes, reverse=True):
             wanted = [torch.zeros(outputs, dtype=torch.long)] if picks else []
             self.replay("step", self._forward, self._table([], size), *wanted)
 

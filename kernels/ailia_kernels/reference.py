@@ -32,7 +32,7 @@ FLOAT_TYPES = {
     gguf.GGMLQuantizationType.BF16: torch.bfloat16,
 }
 MOST_CANDIDATES = 64  # the largest top-k of `sample`
-_MOST_CAPTURED = 16
+MOST_CAPTURED = 16
 _SLICE_ELEMENTS = 1 << 24  # of a packed matrix that exist as floats at one time
 _QUERY_BLOCK = 128  # keeps attention's memory linear in the prompt
 
@@ -281,7 +281,7 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
 
 def captured_shape(tokens: int, wanted: int) -> tuple[int, int] | None:
     """Decode steps alone, and unpadded. In larger ones, Python's share is too small to matter."""
-    return (tokens, wanted) if tokens == wanted <= _MOST_CAPTURED else None
+    return (tokens, wanted) if tokens == wanted <= MOST_CAPTURED else None
 
 
 def capture(
