@@ -133,13 +133,16 @@ class Engine:
         *,
         max_tokens: int | None = None,
         stop: str | Iterable[str] = (),
+        skip_special_tokens: bool = True,
         constraint: Constraint | None = None,
         top_logprobs: int | None = None,
     ) -> Reply:
         """`submit`, read as text, thoughts and tool calls. Reading steps the engine.
 
         `stop` is one string or several: the content ends before the first that it spells, and
-        generation once that has been read. The other arguments are those of `submit`.
+        generation once that has been read. It may spell special tokens. Without
+        `skip_special_tokens`, those that are not the reply's own format or end come as text.
+        The other arguments are those of `submit`.
         """
         stops = StopFilter(stop).stops  # a bad one must leave nothing queued
         generation = self.submit(
@@ -149,7 +152,7 @@ class Engine:
             constraint=constraint,
             top_logprobs=top_logprobs,
         )
-        return Reply(self, generation, stops)
+        return Reply(self, generation, stops, skip_special_tokens)
 
     def submit(
         self,

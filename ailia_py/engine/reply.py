@@ -56,12 +56,19 @@ class ReplyReader:
     """Reads a `generation` that someone else steps, with a new `parser` and new `stops`.
 
     It describes the tokens that it has read; the generation may be ahead. One thread reads it.
+    `skip_special_tokens` is that of `Engine.reply`.
     """
 
-    def __init__(self, generation: Generation, parser: ReplyParser, stops: StopFilter) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        parser: ReplyParser,
+        stops: StopFilter,
+        skip_special_tokens: bool = True,
+    ) -> None:
         self.generation, self.parser = generation, parser
         self.finish: Finish | None = None  # set with the last update
-        self._stops = stops
+        self._stops, self._skip_special_tokens = stops, skip_special_tokens
         self._count = self._reasoning_count = self._content_length = 0
         self._events: list[Event] = []
         self._held_scores: list[Scored] = []  # their text is still held back
@@ -114,7 +121,7 @@ class ReplyReader:
                 raise generation.error
             return self._last(ended) if ended else None
         token, before = generation.tokens[index], parser.state
-        events = parser.feed(token)
+        events = parser.feed(token, self._skip_special_tokens)
         self._count += 1
         if before == parser.state == "content":
             if generation.logprobs:
@@ -123,7 +130,7 @@ class ReplyReader:
         elif "thought" in (before, parser.state):
             self._reasoning_count += 1
         if self._stops.stops or generation.logprobs:
-            return Update(token, *self._release(events))
+            return Update(token, *self._release(events, parser.unprinted))
         return Update(token, events)
 
     def _last(self, finish: Finish) -> Update:
@@ -132,17 +139,20 @@ class ReplyReader:
         return Update(None, events, scored, self.finish)
 
     def _release(
-        self, events: Sequence[Event], last: bool = False
+        self, events: Sequence[Event], unprinted: str = "", last: bool = False
     ) -> tuple[list[Event], list[Scored]]:
-        """Stop strings apply to the content alone: they must not cut a call or a thought."""
+        """Stop strings apply to content and `unprinted` tokens, not to a call or a thought."""
         released: list[Event] = []
         scored: list[Scored] = []
-        for event in [*events, None] if last else events:
+        items: list[Event | str | None] = [*events, unprinted] if unprinted else [*events]
+        for event in [*items, None] if last else items:
             if self._stops.stopped:
                 break
             if isinstance(event, Content):
                 self._content_length += len(event.text)
                 text = self._stops.feed(event.text)
+            elif isinstance(event, str):
+                text = self._stops.feed_unprinted(event)
             else:
                 text = self._stops.flush()
             if text:
@@ -150,7 +160,7 @@ class ReplyReader:
             if text or event is None:
                 scored += self._held_scores
                 self._held_scores = []
-            if not (event is None or isinstance(event, Content)):
+            if not (event is None or isinstance(event, Content | str)):
                 released.append(event)
                 self._held_scores = []  # they spelled a marker
         if self._stops.stopped:
@@ -167,9 +177,14 @@ class Reply(ReplyReader):
     """
 
     def __init__(
-        self, engine: Engine, generation: Generation, stop: str | Iterable[str] = ()
+        self,
+        engine: Engine,
+        generation: Generation,
+        stop: str | Iterable[str] = (),
+        skip_special_tokens: bool = True,
     ) -> None:
-        super().__init__(generation, engine.chat.parser(generation.prompt), StopFilter(stop))
+        parser = engine.chat.parser(generation.prompt)
+        super().__init__(generation, parser, StopFilter(stop), skip_special_tokens)
         self._engine = engine
         weakref.finalize(self, generation.end, "cancelled")
 

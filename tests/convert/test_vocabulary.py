@@ -15,6 +15,7 @@ from ailia_loaders.convert.checkpoint import Checkpoint
 from ailia_loaders.convert.vocabulary import read_vocabulary
 from ailia_loaders.errors import BrokenFileError, UnsupportedError
 from ailia_loaders.gguf.file import GGUFFile
+from ailia_loaders.tokenizer import Tokenizer as OurTokenizer
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_tokenizers import CORPUS
 
@@ -84,6 +85,10 @@ def test_chat_templates_are_found_wherever_transformers_keeps_them(copy_of):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
     assert vocabulary_with(folder)["tokenizer.chat_template"] == "plain"
     assert vocabulary_with(folder)["tokenizer.chat_template.tool_use"] == "tools"
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "rag.jinja").write_text("documents")
+    templates = OurTokenizer(vocabulary_with(folder)).chat_templates
+    assert templates == {"tool_use": "tools", "rag": "documents"}
     (folder / "chat_template.jinja").write_text("newest")
     assert vocabulary_with(folder)["tokenizer.chat_template"] == "newest"
 

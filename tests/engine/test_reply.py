@@ -124,3 +124,51 @@ def test_generate_takes_stop_strings(model, say):
     say("one END two")
     reply = generate(model, HELLO, stop="END", stream=True)
     assert ("".join(reply), reply.text, reply.finish) == ("one ", "one ", "stop")
+
+
+def answer(model, say, text, **options):
+    say(text)
+    engine = Engine(model)
+    reply = engine.reply(engine.prompt(HELLO, thinking=True), **options)
+    streamed = fold(event for update in reply for event in update.events)
+    assert (streamed.text, streamed.reasoning) == (reply.message.text, reply.message.reasoning)
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("said", "stop", "text", "matched"),
+    [
+        ("one<|turn>user two", ["<|turn>"], "one", "<|turn>"),
+        ("one\n<|turn>user two", ["\n<|turn>user"], "one", "\n<|turn>user"),
+        ("one<|turn>model<|turn>user two", ["<|turn>user"], "onemodel", "<|turn>user"),
+        ("one<mask><|turn> two", ["<mask><|turn>"], "one", "<mask><|turn>"),
+        ("one<|turn>", ["<|turn>user"], "one", None),
+        ("one<|turn> two", ["turn", "<", "<|turn>user"], "one two", None),
+        ("one EN<mask>D two", ["END"], "one ", "END"),
+        (f"{THOUGHT}one", ["<channel|>"], "", "<channel|>"),
+        ("one<|tool_call>call:f{}<tool_call|>", ["<|tool_call>"], "one", "<|tool_call>"),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(model, say, said, stop, text, matched):
+    reply = answer(model, say, said, stop=stop)
+    assert (reply.message.text, reply.stop_string, reply.finish) == (text, matched, "stop")
+    assert not reply.message.tool_calls
+
+
+def test_a_stop_token_may_follow_a_call_but_not_cut_it(model, say):
+    call = '<|tool_call>call:f{a:<|"|>x<mask><|"|>}<tool_call|>'
+    reply = answer(model, say, call * 2, stop=['<|"|>', "<mask>", "<tool_call|>"])
+    assert [each.arguments for each in reply.checked_message().tool_calls] == ['{"a":"x"}']
+    assert reply.stop_string == "<tool_call|>"
+
+
+def test_special_tokens_are_text_on_request(model, say):
+    said = "<|channel>thought\nSee <mask><channel|><|image> <mask> one<image|>"
+    said += "<|tool_call>call:f{}<tool_call|>"
+    hidden = answer(model, say, said).message
+    assert (hidden.reasoning, hidden.text) == ("See", "one")
+    shown = answer(model, say, said, skip_special_tokens=False).message
+    assert (shown.reasoning, shown.text) == ("See <mask>", "<|image> <mask> one<image|>")
+    assert [call.name for call in shown.tool_calls] == ["f"]
+    cut = answer(model, say, said, skip_special_tokens=False, stop="<image|>")
+    assert cut.message.text == "<|image> <mask> one"

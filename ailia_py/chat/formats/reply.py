@@ -30,6 +30,7 @@ class ReplyParser:
         self.has_content = False
         self.has_thought = prompt.in_thought
         self.error = ""  # why a call could not be read
+        self.unprinted = ""  # the last token's spelling, if it was a special one that gave no text
         self._tokenizer, self._format, self._prompt = tokenizer, format, prompt
         self._markers = {token: text for text, token in format.marker_ids.items()}
         self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
@@ -39,25 +40,40 @@ class ReplyParser:
         self._call: Reading[None] | None = None
         self._blank: list[str] = []  # whitespace, dropped if it turns out to border a marker
         self._label = ""  # what is still to come of the word that heads a thought
-        self._has_reasoning = False
+        self._has_reasoning = self._has_special = False
         self._started = False
 
     @property
     def call_count(self) -> int:
         return self._reader.count
 
-    def feed(self, token: int) -> list[Event]:
-        """The events that this token completes. A stop token brings none."""
-        self._started = True
-        if token in self._tokenizer.stop_ids or not 0 <= token < len(self._tokenizer):
+    def feed(self, token: int, skip_special_tokens: bool = True) -> list[Event]:
+        """The events that this token completes. A stop token brings none.
+
+        Without `skip_special_tokens`, a control token that is no part of the format is text.
+        """
+        tokenizer, before = self._tokenizer, self.state
+        self._started, self.unprinted = True, ""
+        if not 0 <= token < len(tokenizer):
             return []
-        if token in self._markers:
+        if token in tokenizer.stop_ids:
+            self.unprinted = tokenizer.tokens[token]
+        elif marker := self._markers.get(token):
             self._decoder.reset()
             self._release()
-            self._take(self._markers[token])
-        else:
-            for character in self._decoder.decode(self._tokenizer.token_bytes(token)):
+            counts = marker in self.exits()
+            self._take(marker)
+            if counts or self.state != before:
+                self.unprinted = marker
+        elif data := tokenizer.token_bytes(token):
+            for character in self._decoder.decode(data):
                 self._take(character)
+        elif self.state != "call" and (data := tokenizer.token_bytes(token, special=True)):
+            self._release()
+            if skip_special_tokens:
+                self.unprinted = data.decode()
+            else:
+                self._write_special(data.decode())
         return self._publish()
 
     def finish(self) -> list[Event]:
@@ -148,9 +164,22 @@ class ReplyParser:
         elif character.isspace() and not self._prompt.raw:
             self._blank.append(character)
         else:
-            keep = self.has_content or not (self.has_thought or self.call_count)
-            self._fresh.append(Content("".join(self._blank) * keep + character))
-            self.has_content, self._blank = True, []
+            self._write_content(character)
+            self.has_content = True
+
+    def _write_special(self, spelling: str) -> None:
+        """It does not count as content: showing it must not change how the reply is parsed."""
+        if self.state == "thought":
+            for character in spelling:
+                self._write_thought(character)
+        else:
+            self._write_content(spelling)
+            self._has_special = True
+
+    def _write_content(self, text: str) -> None:
+        keep = self.has_content or self._has_special or not (self.has_thought or self.call_count)
+        self._fresh.append(Content("".join(self._blank) * keep + text))
+        self._blank = []
 
     def _write_thought(self, character: str) -> None:
         if self._label:

@@ -20,6 +20,7 @@ __all__ = ["Tokenizer"]
 Piece = str | int  # text that is still to be merged, or a finished token
 
 _MODELS = ("gemma4", "gpt2", "llama")
+_NAMED_TEMPLATE = "tokenizer.chat_template."
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -35,6 +36,11 @@ class Tokenizer:
         self.bos_id, self.eos_id = vocabulary.bos_id, vocabulary.eos_id
         self.stop_ids, self.suppressed_ids = vocabulary.stop_ids, vocabulary.suppressed_ids
         self.chat_template: str | None = read_value(metadata, "tokenizer.chat_template", str, None)
+        self.chat_templates: Mapping[str, str] = {  # the others, such as "tool_use"
+            key.removeprefix(_NAMED_TEMPLATE): read_value(metadata, key, str, None)
+            for key in metadata
+            if key.startswith(_NAMED_TEMPLATE)
+        }
 
         sentencepiece = self._model == "llama"
         add_bos = read_value(metadata, "tokenizer.ggml.add_bos_token", bool, not pre or pre.add_bos)
