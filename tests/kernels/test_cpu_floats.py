@@ -66,6 +66,29 @@ def test_many_rows_times_a_16_bit_matrix(monkeypatch, narrow, bound):
     assert error(ops.project(x, [weight])[0], x @ weight.float().T) < bound
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_prompts_of_every_length_give_onednn_few_shapes(monkeypatch, dtype):
+    monkeypatch.setattr(isa, "fast_bfloat16", lambda: True)
+    linear, sizes = torch.nn.functional.linear, []
+    monkeypatch.setattr(
+        torch.nn.functional, "linear", lambda x, w: sizes.append(len(x)) or linear(x, w)
+    )
+    lengths, weight = range(9, 501), torch.ones(4, 16).bfloat16()
+    for length in lengths:
+        [product] = ops.project(torch.ones(length, 16, dtype=dtype), [weight])
+        assert product.tolist() == [[16] * 4] * length
+    assert len(set(sizes)) <= 24
+    assert all(size - n < max(16, n / 8) for n, size in zip(lengths, sizes, strict=True))
+
+
+def test_a_large_result_is_aligned_and_may_be_edited_in_a_graph():
+    x = torch.randn(512, 1024, generator=torch.Generator().manual_seed(0))
+    out = ops.rms_norm(x, Norm(None, 1e-6))
+    assert out.data_ptr() % 64 == 0
+    torch.testing.assert_close(out, reference.rms_norm(x, Norm(None, 1e-6)))
+    assert out.mul_(torch.ones(1, requires_grad=True)).requires_grad
+
+
 @pytest.mark.parametrize(
     ("features", "fast"),
     [

@@ -12,6 +12,7 @@ from . import attention, floats
 from .graph import forbid_replay
 from .language import LANES
 from .launch import run, tasks_for
+from .memory import empty
 from .rows import ELEMENTS_PER_TASK, check_indices, norm_arguments, vectorizable
 
 _FEW_TOKENS = 16
@@ -42,7 +43,7 @@ def rotate_and_store(
         heads = [reference.rms_norm(x, norm) for x, norm in zip(heads, norms, strict=True)]
         heads = [reference.rotate(x, rotation) for x in heads[:2]] + heads[2:]
         norms, angles = [None] * len(heads), (None, None)
-    queries, rows = heads[0].new_empty(heads[0].shape), (*places[:2], cache.block_table)
+    queries, rows = empty(*heads[0].shape), (*places[:2], cache.block_table)
     targets = [
         (*angles, queries, None, None, None),
         (*angles, cache.keys, *rows),
@@ -87,8 +88,8 @@ def _attend(queries: Tensor, cache: LayerKV, places: SlotMapping, scoring: Scori
     units, threads = tokens * key_heads, torch.get_num_threads()
     splits = threads // math.gcd(units, threads) if units < 4 * threads else 1
     together = _TOGETHER if tokens > _FEW_TOKENS else 1
-    partials = queries.new_empty(tokens * heads * splits, size + attention.PARTIAL_EXTRA)
-    out = queries.new_empty(queries.shape)
+    partials = empty(tokens * heads * splits, size + attention.PARTIAL_EXTRA)
+    out = empty(*queries.shape)
     run(
         attention.attend_splits(
             min(-(-tokens // together) * key_heads * splits, 16 * threads),

@@ -11,6 +11,7 @@ from ..operands import TILE_ROWS, Activation, Norm, Packed, Weight
 from . import floats, isa, packed
 from .language import LANES
 from .launch import Launch, run, tasks_for
+from .memory import empty
 from .rows import ELEMENTS_PER_TASK, rms_norm, vectorizable
 
 # Of weights, for one task: a long stream if they are read once, else what fits a core's cache.
@@ -25,13 +26,13 @@ def _packed_matmul(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch], 
     panels = -(-rows // isa.selected().rows)
     panel_rows = -(-rows // panels)
     padded, groups = panels * panel_rows, width // packed.GROUP
-    x_q8 = x.new_empty(padded * groups * packed.Q8_BLOCK_BYTES, dtype=torch.uint8)
+    x_q8 = empty(padded * groups * packed.Q8_BLOCK_BYTES, dtype=torch.uint8)
     tasks = tasks_for(x.numel(), ELEMENTS_PER_TASK, panels)
     launches = [packed.quantize(tasks, x, x_q8, rows, groups, panel_rows)]
     products: list[Tensor] = []
     for weight in weights:
         tiles, blocks = len(weight.data), width // weight.format.block_size
-        out = x.new_empty(padded, tiles * TILE_ROWS)
+        out = empty(padded, tiles * TILE_ROWS)
         tasks = tasks_for(
             weight.data.numel(), _REUSED_BYTES if panels > 1 else _STREAMED_BYTES, tiles
         )
@@ -42,16 +43,22 @@ def _packed_matmul(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch], 
     return launches, products
 
 
+def _padded(x: Tensor) -> Tensor:
+    """With rows up to one of eight sizes an octave: oneDNN keeps megabytes for each shape."""
+    extra = -len(x) % max(16, 1 << len(x).bit_length() >> 4)
+    return F.pad(x, (0, 0, 0, extra)) if extra and len(x) > _FEW_ROWS else x
+
+
 def _dense_matmul(x: Tensor, weight: Tensor) -> Tensor:
     (rows, width), outputs = x.shape, len(weight)
     suits_kernel = weight.dtype in _DENSE_TYPES and weight.is_contiguous()
     if rows <= _FEW_ROWS and suits_kernel and not (width % LANES or outputs % floats.DENSE_OUTPUTS):
-        out = x.new_empty(rows, outputs)
+        out = empty(rows, outputs)
         tasks = tasks_for(weight.nbytes, _STREAMED_BYTES, outputs // floats.DENSE_OUTPUTS)
         run(floats.multiply_dense(tasks, weight, x, out, outputs, width, rows=rows))
         return out
     if rows > _FEW_ROWS and weight.itemsize == 2 and isa.fast_bfloat16():
-        return F.linear(x.bfloat16(), weight.bfloat16()).float()
+        return F.linear(_padded(x.bfloat16()), weight.bfloat16())[:rows].float()
     return F.linear(x, weight.float())
 
 
@@ -65,7 +72,7 @@ def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None) -> l
         return reference.project(x, weights, norm)
     if x.dtype != torch.float32:
         if not quantized:
-            return reference.project(x, weights, norm)
+            return [product[: len(x)] for product in reference.project(_padded(x), weights, norm)]
         return [product.to(x.dtype) for product in project(x.float(), weights, norm)]
     x = rms_norm(x, norm).contiguous()
     products: list[Tensor] = []

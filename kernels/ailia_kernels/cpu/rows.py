@@ -1,8 +1,5 @@
 """Operations that go row by row: repacking into tiles, embedding look-up and RMSNorm."""
 
-import mmap
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 
@@ -13,9 +10,9 @@ from . import floats, packed
 from .graph import forbid_replay
 from .language import LANES
 from .launch import recorder, run, tasks_for
+from .memory import HUGE_PAGE, empty, weight_memory
 
 ELEMENTS_PER_TASK = 1 << 17
-_HUGE_PAGE = 1 << 21
 
 
 def vectorizable(*tensors: Tensor | None, multiple: int = LANES) -> bool:
@@ -48,23 +45,12 @@ def norm_arguments(norm: Norm | None, width: int) -> tuple[Tensor | None, float 
     return norm.weight.float().contiguous(), float(norm.eps)
 
 
-def _weight_memory(size: int) -> Tensor:
-    """Zeroed bytes, on huge pages where Linux has them: faster both to fill and to stream."""
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(size, dtype=torch.uint8, device="cpu")
-    region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    start = -torch.frombuffer(region, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    with suppress(OSError):  # a kernel built without them
-        region.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return torch.frombuffer(region, dtype=torch.uint8, offset=start, count=size)
-
-
 def tile(weight: Packed) -> Packed:
     """Repack `weight` from the file's layout into the tiles that matmul reads."""
     rows, columns = weight.shape
     count = -(-rows // TILE_ROWS)
-    tiles = _weight_memory(count * TILE_ROWS * weight.data.shape[1]).view(count, -1)
-    tasks = tasks_for(tiles.numel(), _HUGE_PAGE, count)
+    tiles = weight_memory(count * TILE_ROWS * weight.data.shape[1]).view(count, -1)
+    tasks = tasks_for(tiles.numel(), HUGE_PAGE, count)
     blocks = columns // weight.format.block_size
     run(packed.interleave(tasks, weight.data.contiguous(), tiles, rows, blocks, type=weight.type))
     return Packed(tiles, weight.type, weight.shape, TILE_ROWS)
@@ -77,7 +63,7 @@ def lookup(table: Packed, ids: Tensor) -> Tensor:
     if table.type not in FORMATS:
         forbid_replay()
         return reference.lookup(table, ids)
-    out = table.data.new_empty(len(ids), columns, dtype=torch.float32)
+    out = empty(len(ids), columns)
     tasks = tasks_for(out.numel(), ELEMENTS_PER_TASK, len(ids))
     sizes = len(ids), rows, columns // table.format.block_size
     layout = {"type": table.type, "tile_rows": table.tile_rows}
@@ -89,7 +75,7 @@ def _normalize(
     x: Tensor, norm: Norm | None, residual: Tensor | None, scale: Tensor | None
 ) -> Tensor:
     width = x.shape[-1]
-    rows, out = x.numel() // width, x.new_empty(x.shape)
+    rows, out = x.numel() // width, empty(*x.shape)
     tasks = tasks_for(x.numel(), ELEMENTS_PER_TASK, rows)
     arguments = x.contiguous(), *norm_arguments(norm, width), residual, scale, out, rows, width
     run(floats.normalize(tasks, *arguments))
