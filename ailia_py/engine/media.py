@@ -3,12 +3,13 @@
 import hashlib
 from collections import deque
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from ailia_py.chat import Prompt
 from ailia_py.errors import AiliaError, StateError
-from ailia_py.models.survey import survey
+from ailia_py.models.survey import Watcher
 from ailia_py.projectors import Projector
 
 __all__ = ["Encoded", "MediaEncoder"]
@@ -31,6 +32,7 @@ class MediaEncoder:
     def __init__(self, prompts: int) -> None:
         self._recent: deque[dict[object, Encoded]] = deque(maxlen=prompts)
         self._fingerprint: list[int] = []
+        self._watchers: WeakKeyDictionary[Projector, Watcher] = WeakKeyDictionary()
 
     def forget(self) -> None:
         self._recent.clear()
@@ -42,7 +44,9 @@ class MediaEncoder:
             return []
         if projector is None:
             raise StateError("media needs a multimodal projector; none is open")
-        before = survey(projector)
+        if (watcher := self._watchers.get(projector)) is None:
+            watcher = self._watchers[projector] = Watcher(projector)
+        before = watcher.survey()
         if before.hooked or before.fingerprint != self._fingerprint:
             self.forget()
         known = {digest: found for earlier in self._recent for digest, found in earlier.items()}
@@ -55,5 +59,5 @@ class MediaEncoder:
                     raise type(error)(f"{placed.where}: {error}") from error
         if not before.hooked:
             self._recent.append({digest: known[digest] for digest in digests})
-        self._fingerprint = survey(projector).fingerprint  # a tower may have just been loaded
+        self._fingerprint = watcher.survey().fingerprint  # a tower may have just been loaded
         return [known[digest] for digest in digests]
