@@ -13,7 +13,7 @@ from ailia_kernels import Activation, Norm, Rotation, Weight, ops, reference
 from ailia_kernels.torch_internals import is_hooked
 
 from .config import LayerConfig
-from .layers import PackedLinear
+from .layers import PackedLinear, StoredLinear
 from .renamed import keeps_old_keywords
 from .rotary import Rotary
 from .step import ForwardContext, Step
@@ -41,8 +41,18 @@ def _call(module: nn.Module | None, x: Tensor) -> Tensor:
     return x if module is None else module(x)
 
 
-def _unbiased(*linears: nn.Module) -> bool:
-    return all(linear.bias is None for linear in linears)
+def _bare(*linears: nn.Module) -> bool:
+    """Whether each is a product alone, so that a kernel may go straight on from it."""
+    return all(
+        linear.bias is None and not (isinstance(linear, StoredLinear) and linear.scale is not None)
+        for linear in linears
+    )
+
+
+def _finish(linear: nn.Module, product: Tensor) -> Tensor:
+    if isinstance(linear, StoredLinear):
+        return linear.finish(product)
+    return product if linear.bias is None else product + cast(Tensor, linear.bias)
 
 
 @keeps_old_keywords
@@ -55,9 +65,7 @@ def project(
         return [linear(x) for linear in linears]
     products = ops.project(x.flatten(0, 1), [_weight(each) for each in linears], _operand(norm))
     return [
-        (product if linear.bias is None else product + cast(Tensor, linear.bias)).unflatten(
-            0, x.shape[:2]
-        )
+        _finish(linear, product).unflatten(0, x.shape[:2])
         for product, linear in zip(products, linears, strict=True)
     ]
 
@@ -73,7 +81,7 @@ def gated_mlp(
     activation: Activation,
 ) -> Tensor:
     """`down(activation(gate(h)) * up(h))`, where `h` is `norm(x)`."""
-    if context.fused and _unbiased(gate, up):
+    if context.fused and _bare(gate, up):
         rows = x.flatten(0, 1)
         hidden = ops.gated_project(rows, _weight(gate), _weight(up), activation, _operand(norm))
         hidden = hidden.unflatten(0, x.shape[:2])
@@ -88,7 +96,7 @@ def gate_values(
     context: ForwardContext, x: Tensor, gate: nn.Module, values: Tensor, activation: Activation
 ) -> Tensor:
     """`activation(gate(x)) * values`."""
-    if context.fused and _unbiased(gate):
+    if context.fused and _bare(gate):
         gated = ops.gate_values(x.flatten(0, 1), _weight(gate), values.flatten(0, 1), activation)
         return gated.unflatten(0, x.shape[:2])
     return reference.activate(gate(x), activation) * values
@@ -111,7 +119,7 @@ def add_norm(
 @keeps_old_keywords
 def logits(context: ForwardContext, x: Tensor, head: nn.Module, cap: float) -> Tensor:
     """`head(x)` in float32, squashed to within `cap` unless that is 0."""
-    if context.fused and _unbiased(head):
+    if context.fused and _bare(head):
         return ops.capped_project(x.flatten(0, 1), _weight(head), cap).unflatten(0, x.shape[:2])
     return reference.soft_cap(head(x).float(), cap)
 

@@ -13,6 +13,41 @@ from .state import KeysAndValues, LayerState, RecurrentState
 
 __all__ = ["Config", "Hyperparameters", "LayerConfig"]
 
+# Older names of a key, and Ollama's.
+_ALIASES = {
+    "rope.freq_base": "rope.global.freq_base",
+    "rope.freq_base_swa": "rope.local.freq_base",
+    "rope.scaling.factor": "rope.scale_linear",
+    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+}
+# Converters write these for any model. Where an architecture reads none, they change no logit.
+_HARMLESS = (
+    "attention.layer_norm_epsilon",  # beside the RMS norms' own
+    "pooling_type",  # of embeddings
+    "rope.dimension_sections",  # text has the same position on every axis
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "use_parallel_residual",  # wrongly true in Qwen 1.5's files
+    "vocab_size",  # the embeddings' rows decide
+)
+# The value with which each of these does nothing.
+_NEUTRAL = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attn_logit_softcapping": 0,
+    "embedding_scale": 1,
+    "final_logit_softcapping": 0,
+    "logit_scale": 1,
+    "nextn_predict_layers": 0,
+    "residual_scale": 1,
+    "rope.scaling.extrapolation_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "tensor_data_layout": "Meta AI original pth",
+}
+
 
 @dataclass(frozen=True)
 class LayerConfig:
@@ -70,11 +105,15 @@ class Config:
 
 
 class Hyperparameters:
-    """The keys that start with the architecture's name. A missing or absurd one is an error."""
+    """The keys that start with the architecture's name. A missing or absurd one is an error.
+
+    So is one that is left over: read each key, `accept` the value that is built in, or `ignore` it.
+    """
 
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
         self.architecture: str = file.require("general.architecture")
+        self.defaults: dict[str, Any] = {}  # an architecture's own, ahead of a reader's default
         self.width = self.count("embedding_length")
         self.depth = self.count("block_count")
         if self.depth > len(file.tensors):
@@ -83,9 +122,30 @@ class Hyperparameters:
     def broken(self, key: str, problem: str) -> BrokenFileError:
         return BrokenFileError(f"{self.file.path.name}: {self.architecture}.{key} is {problem}")
 
+    def __contains__(self, key: str) -> bool:
+        return f"{self.architecture}.{key}" in self.file.metadata
+
     def get(self, key: str, default: Any = None) -> Any:
-        key = f"{self.architecture}.{key}"
-        return self.file.require(key) if default is None else self.file.metadata.get(key, default)
+        default, alias = self.defaults.get(key, default), _ALIASES.get(key, key)
+        name = f"{self.architecture}.{alias if key not in self and alias in self else key}"
+        value = self.file.require(name) if default is None else self.file.get(name, default)
+        self.accept(alias, value)  # a file may have both, if they agree
+        return value
+
+    def accept(self, key: str, *values: Any) -> None:
+        """Let the file have `key`, if it has one of the `values` that the code computes with."""
+        self.file.usage.accept(f"{self.architecture}.{key}", *values)
+
+    def ignore(self, *patterns: str) -> None:
+        """Let the file have the keys that match these shell patterns, whatever their values."""
+        self.file.usage.harmless_keys.update(f"{self.architecture}.{each}" for each in patterns)
+
+    def check_all_used(self) -> None:
+        """After loading, refuse a file that has a key or a tensor left over."""
+        self.ignore(*_HARMLESS)
+        for key, value in _NEUTRAL.items():
+            self.accept(key, value)
+        self.file.usage.check(f"{self.architecture}.")
 
     def count(self, key: str, default: int | None = None) -> int:
         """A positive integer; 0 too, where that is the default."""
@@ -112,6 +172,13 @@ class Hyperparameters:
         table = self.file.tensors.get("token_embd.weight")
         if table is None:
             raise BrokenFileError(f"{self.file.path.name} lacks the tensor token_embd.weight")
+        if len(table.shape) != 2:
+            raise BrokenFileError(f"{self.file.path.name}: token_embd.weight is not a matrix")
+        if not self.count("expert_count", 0):
+            self.ignore("expert_*")
+        if len(scales := {layer.scoring.scale for layer in layers}) == 1:
+            self.accept("attention.scale", *scales)
+        self.accept("embedding_length_out", self.width)
         return Config(
             self.architecture,
             vocabulary=table.shape[0],

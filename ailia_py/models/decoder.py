@@ -1,6 +1,10 @@
 """What all decoders share: the embedding, the head, and the meaning of a call."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
+from gguf import TokenType
 from torch import Tensor
 
 from ailia_loaders.tokenizer import Tokenizer
@@ -17,6 +21,21 @@ from .weights import Weights
 
 __all__ = ["Decoder"]
 
+_TOKEN_LISTS = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.ggml.scores")
+
+
+def _without_rowless_markers(metadata: Mapping[str, Any], rows: int) -> Mapping[str, Any]:
+    """Ollama lists Gemma 3's image placeholder after the last token that has an embedding.
+
+    Text never needs such markers. Ordinary tokens stay, for the caller to refuse.
+    """
+    lists = {key: metadata[key] for key in _TOKEN_LISTS if isinstance(metadata.get(key), list)}
+    tokens, types = (lists.get(key, [])[rows:] for key in _TOKEN_LISTS[:2])
+    typed = len(types) == len(tokens) and TokenType.NORMAL not in types
+    if not (typed or all(str(token).startswith("<") for token in tokens)):
+        return metadata
+    return {**metadata, **{key: each[:rows] for key, each in lists.items() if len(each) > rows}}
+
 
 @keeps_old_keywords
 class Decoder(BlockStack):
@@ -30,7 +49,9 @@ class Decoder(BlockStack):
         super().__init__()
         self.config = config = self.read_config(hparams)
         self.path, self.weight_mode = weights.file.path, weights.mode
-        self.tokenizer = Tokenizer(weights.file.metadata)
+        self.tokenizer = Tokenizer(
+            _without_rowless_markers(weights.file.metadata, config.vocabulary)
+        )
         if len(self.tokenizer) != config.vocabulary:
             raise BrokenFileError(
                 f"{self.path.name} has {len(self.tokenizer)} tokens, "
@@ -44,6 +65,7 @@ class Decoder(BlockStack):
         self.output = (
             weights.tied_linear(self.token_embd) if tied else weights.linear("output", table)
         )
+        hparams.check_all_used()
 
     @staticmethod
     def read_config(hparams: Hyperparameters) -> Config:
@@ -51,7 +73,10 @@ class Decoder(BlockStack):
         raise NotImplementedError
 
     def build(self, hparams: Hyperparameters, weights: Weights) -> None:
-        """Load `blk` and whatever else stands between the embedding and the last norm."""
+        """Load `blk` and whatever else stands between the embedding and the last norm.
+
+        A key or a tensor that is neither read nor ignored by then makes the file unsupported.
+        """
         raise NotImplementedError
 
     def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:

@@ -14,7 +14,16 @@ from .rotary import Rotary
 from .step import ForwardContext
 from .weights import Weights
 
-__all__ = ["Gemma2", "Gemma2Block", "read_sliding_layers"]
+__all__ = ["GEMMA_DEFAULTS", "Gemma2", "Gemma2Block", "ignore_towers", "read_sliding_layers"]
+
+# Of Gemma 3 and 4. Ollama's files may leave them out.
+GEMMA_DEFAULTS = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+
+
+def ignore_towers(hparams: Hyperparameters, weights: Weights) -> None:
+    """Ollama keeps them in the model's file. They are read when it is opened as a projector."""
+    hparams.ignore("vision.*", "audio.*", "mm.*")
+    weights.ignore("v.*", "a.*", "mm.*")
 
 
 @keeps_old_keywords
@@ -68,3 +77,4 @@ class Gemma2(Llama):
     def build(self, hparams: Hyperparameters, weights: Weights) -> None:
         super().build(hparams, weights)
         self.embedding_scale = self.config.width**0.5
+        hparams.accept("rope.freq_base_swa", hparams.real("rope.freq_base", 10000.0))

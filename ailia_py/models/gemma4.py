@@ -12,6 +12,7 @@ from .blocks import add_norm, attention, gate_values, gated_mlp, project, rotate
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
 from .experts import mix_experts, read_experts
+from .gemma2 import GEMMA_DEFAULTS, ignore_towers
 from .layers import RMSNorm
 from .renamed import keeps_old_keywords
 from .rotary import Rotary, rotary_from
@@ -19,6 +20,8 @@ from .step import ForwardContext, Step
 from .weights import Weights
 
 __all__ = ["Gemma4"]
+
+_OLLAMA_SCALES = "ffn_gate_inp.per_expert_scale"
 
 
 @keeps_old_keywords
@@ -36,15 +39,23 @@ class Gemma4Block(nn.Module):
         width, eps, size = config.width, config.eps, layer.head_size
         queries, keys = layer.heads * size, layer.key_heads * size
         self.attn_norm = weights.rms_norm("attn_norm", eps, width)
+        # Only the larger models' global layers may take their values from the keys.
+        needs_values = bool(layer.scoring.window or input_width)
+        rows = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        if "attn_qkv.weight" in weights and not (owns_cache and needs_values):
+            stored = weights.info("attn_qkv.weight").shape[:1]
+            if stored == (queries + keys,):
+                del rows["attn_v"]
+            elif stored == (queries,) and not owns_cache:
+                rows = {"attn_q": queries}
+        weights = weights.unfused("attn_qkv", width, **rows)
+        if not owns_cache:  # some files carry these for the sharing layers too
+            weights.ignore("attn_k.*", "attn_k_norm.*", "attn_v.*")
         self.attn_q = weights.linear("attn_q", (queries, width))
         self.attn_q_norm = weights.rms_norm("attn_q_norm", eps, size)
-        # Some files carry key and value tensors for the sharing layers. They are dead.
         self.attn_k = weights.linear("attn_k", (keys, width)) if owns_cache else None
         self.attn_k_norm = weights.rms_norm("attn_k_norm", eps, size) if owns_cache else None
-        # Only the larger models' global layers may take their values from the keys.
-        has_values = owns_cache and (
-            layer.scoring.window or input_width or "attn_v.weight" in weights
-        )
+        has_values = owns_cache and (needs_values or "attn_v.weight" in weights)
         self.attn_v = weights.linear("attn_v", (keys, width)) if has_values else None
         self.attn_v_norm = RMSNorm(None, eps) if owns_cache else None
         self.attn_weights = nn.Identity()
@@ -119,10 +130,13 @@ class Gemma4ExpertBlock(Gemma4Block):
             raise hparams.broken("expert_used_count", f"{self.experts_used}, of {count} experts")
         self.post_ffw_norm_1 = weights.rms_norm("post_ffw_norm_1", eps, width)
         self.ffn_gate_inp_norm = RMSNorm(weights.tensor("ffn_gate_inp.scale", shape=(width,)), eps)
-        self.ffn_gate_inp = weights.linear("ffn_gate_inp", (count, width))
+        # These two have the names of a matrix's scale, but belong to the router.
+        matrices = weights.without("ffn_gate_inp.scale", "ffn_down_exps.scale")
+        self.ffn_gate_inp = matrices.linear("ffn_gate_inp", (count, width))
         self.pre_ffw_norm_2 = weights.rms_norm("pre_ffw_norm_2", eps, width)
-        self.experts = read_experts(weights, count, hidden, width, "gelu")
-        self.expert_scales = weights.parameter("ffn_down_exps.scale", (count,))
+        self.experts = read_experts(matrices, count, hidden, width, "gelu")
+        scales = _OLLAMA_SCALES if _OLLAMA_SCALES in weights else "ffn_down_exps.scale"
+        self.expert_scales = weights.parameter(scales, (count,))
         self.post_ffw_norm_2 = weights.rms_norm("post_ffw_norm_2", eps, width)
 
     def feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -142,6 +156,11 @@ def read_layers(
 
     `cache_layers` are another model's to start with: its sliding one under True, else its global.
     """
+    hparams.defaults |= GEMMA_DEFAULTS
+    for suffix in ("", "_swa"):
+        size = hparams.count(f"attention.key_length{suffix}", 0)
+        hparams.accept(f"attention.value_length{suffix}", size)
+    hparams.ignore("attention.sliding_window")  # where no layer slides
     heads = hparams.per_layer("attention.head_count")
     key_heads = hparams.per_layer("attention.head_count_kv")
     mlp_widths = hparams.per_layer("feed_forward_length")
@@ -210,6 +229,7 @@ class Gemma4(Decoder):
             for i, layer in enumerate(config.layers)
         )
         self.rotary, self.rotary_swa = read_rotaries(hparams, weights)
+        ignore_towers(hparams, weights)
 
     def layer_inputs(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
         """What each layer gets besides the stream: [layers, batch, tokens, input width]."""

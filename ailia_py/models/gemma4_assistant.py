@@ -49,6 +49,12 @@ class Gemma4Assistant(BlockStack):
         self.output_norm = weights.rms_norm("output_norm", config.eps, width)
         self.output = weights.linear("token_embd", (config.vocabulary, width))
         self.post_projection = weights.linear("nextn.post_projection", (outer, width))
+        hparams.accept("embedding_length_per_layer_input", 0)
+        hparams.accept("nextn_predict_layers", hparams.depth)
+        # Every layer shares. A cap, or a shortlist of tokens, would change only what is drafted.
+        hparams.ignore("attention.shared_kv_layers", "final_logit_softcapping")
+        weights.ignore("masked_embd_*")
+        hparams.check_all_used()
 
     def assign_caches(self, layout: Layout) -> Layout:
         return assign_caches(layout, earlier=self._target_layout())

@@ -1,5 +1,6 @@
 """The leaf modules that hold weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,9 +8,19 @@ from torch import Tensor, nn
 
 from ailia_kernels import Norm, Packed, ops, reference
 from ailia_kernels.torch_internals import StateDictModule
+from ailia_loaders.gguf.watch import FileWatch
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["NarrowLinear", "PackedEmbedding", "PackedLinear", "RMSNorm", "frozen", "plain_linear"]
+__all__ = [
+    "MappedEmbedding",
+    "NarrowLinear",
+    "PackedEmbedding",
+    "PackedLinear",
+    "RMSNorm",
+    "StoredLinear",
+    "frozen",
+    "plain_linear",
+]
 
 
 def frozen(values: Tensor) -> nn.Parameter:
@@ -78,17 +89,46 @@ class _PackedMatrix(StateDictModule):
         return f"weight is {saved} in the state, and {own} in this model"
 
 
-class PackedLinear(_PackedMatrix):
+class StoredLinear(nn.Module):
+    """A linear layer whose weight keeps the file's values, so that its scale stays beside it."""
+
+    bias: nn.Parameter | None
+    scale: nn.Parameter | None  # one number that multiplies the product, before the bias
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "scale"):  # an older pickle
+            self.scale = None
+
+    def finish(self, product: Tensor) -> Tensor:
+        """The layer's output, from its input's product with `weight`."""
+        product = product if self.scale is None else product * self.scale
+        return product if self.bias is None else product + self.bias
+
+    def _hold(self, bias: Tensor | None, scale: Tensor | None) -> None:
+        self.bias = None if bias is None else frozen(bias)
+        self.scale = None if scale is None else frozen(scale)
+
+    def _scaled(self, matrix: Tensor) -> Tensor:
+        return matrix if self.scale is None else matrix.mul_(self.scale.detach())
+
+
+class PackedLinear(_PackedMatrix, StoredLinear):
     """A linear layer that multiplies by its quantized bytes. Gradients reach its input."""
 
-    def __init__(self, packed: Packed, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, packed: Packed, bias: Tensor | None = None, scale: Tensor | None = None
+    ) -> None:
         super().__init__(packed)
         self.out_features, self.in_features = packed.shape
-        self.bias = None if bias is None else frozen(bias)
+        self._hold(bias, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        product = ops.linear(x, self.packed)
-        return product if self.bias is None else product + self.bias
+        return self.finish(ops.linear(x, self.packed))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The matrix as floats, times its scale."""
+        return self._scaled(super().dequantize(dtype))
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> nn.Linear:
         """An `nn.Linear` that can take this layer's place."""
@@ -112,25 +152,52 @@ class PackedEmbedding(_PackedMatrix):
         return f"{self.shape[0]} x {self.shape[1]}, {self.quantization.name}"
 
 
-class NarrowLinear(nn.Module):
+class MappedEmbedding(PackedEmbedding):
+    """A table whose bytes are still the file's, and so must not be read once that has changed."""
+
+    def __init__(self, packed: Packed, watches: Sequence[FileWatch]) -> None:
+        super().__init__(packed)
+        self._watches = watches
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.check_file()
+        return super().__getstate__() | {"_watches": ()}  # a copy has bytes of its own
+
+    def check_file(self) -> None:
+        for watch in self._watches if self.weight.is_cpu else ():
+            watch.check()
+
+    def before_saving(self, metadata: dict[str, Any]) -> None:
+        self.check_file()
+        super().before_saving(metadata)
+
+    @property
+    def packed(self) -> Packed:
+        self.check_file()
+        return super().packed
+
+
+class NarrowLinear(StoredLinear):
     """A linear layer with a 16-bit weight, whose input and output are float32."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.weight = weight if isinstance(weight, nn.Parameter) else frozen(weight)
-        self.bias = None if bias is None else frozen(bias)
+        self._hold(bias, scale)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.requires_grad:
             product = nn.functional.linear(x, self.weight.to(x.dtype))
         else:
             product = ops.linear(x, self.weight)
-        return product if self.bias is None else product + self.bias
+        return self.finish(product)
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> nn.Linear:
         """An `nn.Linear` that can take this layer's place."""
-        return plain_linear(self.weight.to(dtype, copy=True), self.bias)
+        return plain_linear(self._scaled(self.weight.to(dtype, copy=True)), self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, {self.weight.dtype}"

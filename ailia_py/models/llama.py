@@ -24,6 +24,7 @@ class LlamaBlock(nn.Module):
         width, eps = config.width, config.eps
         queries, keys = layer.heads * layer.head_size, layer.key_heads * layer.head_size
         self.attn_norm = weights.rms_norm("attn_norm", eps, width)
+        weights = weights.unfused("attn_qkv", width, attn_q=queries, attn_k=keys, attn_v=keys)
         self.attn_q = weights.linear("attn_q", (queries, width))
         self.attn_k = weights.linear("attn_k", (keys, width))
         self.attn_v = weights.linear("attn_v", (keys, width))
@@ -68,6 +69,7 @@ def read_layers(hparams: Hyperparameters, least_key_heads: int = 1) -> list[Laye
     key_heads = hparams.per_layer("attention.head_count_kv", heads, least_key_heads)
     mlp_widths = hparams.per_layer("feed_forward_length")
     size = hparams.count("attention.key_length", max(1, hparams.width // heads[0]))
+    hparams.accept("attention.value_length", size)
     scoring = Scoring(size**-0.5, hparams.count("attention.sliding_window", 0))
     return [
         LayerConfig(heads[i], key_heads[i], size, mlp_widths[i], scoring, i)

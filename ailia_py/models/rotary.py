@@ -14,6 +14,8 @@ from .weights import Weights
 
 __all__ = ["Rotary", "rotary_from"]
 
+_LARGEST_HEAD = 1 << 16
+
 
 class Rotary(nn.Module):
     """Positions to the cosines and sines that turn queries and keys."""
@@ -49,10 +51,13 @@ def rotary_from(
     `divisors` names the tensor that slows each frequency, if the file has it.
     """
     suffix = "_swa" if local else ""
+    if head_size > _LARGEST_HEAD:  # no tensor bounds it where no layer has this rotary
+        raise hparams.broken(f"attention.key_length{suffix}", f"{head_size}, too large for a head")
     size = hparams.count(f"rope.dimension_count{suffix}", head_size)
     if size % 2 or size > head_size:
         raise hparams.broken(f"rope.dimension_count{suffix}", f"{size}, for heads of {head_size}")
-    base = hparams.real(f"rope.freq_base{suffix}", 10000.0)
+    if (base := hparams.real(f"rope.freq_base{suffix}", 10000.0)) < 1:
+        raise hparams.broken(f"rope.freq_base{suffix}", f"{base}, not 1 or more")
     frequencies = 1 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     frequencies = frequencies.to(weights.device)
     if local:
@@ -67,7 +72,7 @@ def rotary_from(
     elif scaling == "yarn":
         ramp = _yarn_ramp(hparams, size, base).to(frequencies)
         frequencies = frequencies.lerp(frequencies / factor, ramp)
-        gain *= 1 + 0.1 * math.log(max(factor, 1))
+        gain *= _yarn_gain(hparams, factor)
     elif scaling not in ("none", "longrope"):
         raise UnsupportedError(
             f"rotary scaling {scaling!r:.60} is not supported; none, linear, yarn and longrope are"
@@ -75,11 +80,33 @@ def rotary_from(
     return Rotary(frequencies, interleaved, gain)
 
 
+def _yarn_gain(hparams: Hyperparameters, factor: float) -> float:
+    """One key stands for transformers' whole gain, and for vLLM's multiplier of the usual one.
+
+    So only values that can mean just one thing are taken.
+    """
+    key, usual = "rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1))
+    stated = hparams.real(key, 1.0)
+    for value, gain in ((1, usual), (usual, usual), (1 / usual, 1)):
+        if math.isclose(stated, value, rel_tol=1e-4):
+            return gain
+    raise UnsupportedError(
+        f"{hparams.file.path.name}: {hparams.architecture}.{key} is {stated:.6g}, which may "
+        f"replace YaRN's gain of {usual:.6g} or multiply it"
+    )
+
+
 def _yarn_ramp(hparams: Hyperparameters, size: int, base: float) -> Tensor:
-    """From 0 for pairs that turn 32 times in the trained context to 1 for those that turn once."""
+    """From 0 for pairs that turn `beta_fast` times in the trained context, to 1 at `beta_slow`."""
     if base <= 1:
         raise hparams.broken("rope.freq_base", f"{base}, and YaRN needs more than 1")
     context = hparams.count("rope.scaling.original_context_length", hparams.count("context_length"))
-    fast, slow = (size / 2 * math.log(context / (turns * math.tau), base) for turns in (32, 1))
+
+    def pair(key: str, default: float) -> float:
+        if not 1e-6 < (turns := hparams.real(f"rope.scaling.{key}", default)) < 1e6:
+            raise hparams.broken(f"rope.scaling.{key}", f"{turns}, not a number of turns")
+        return size / 2 * math.log(context / (turns * math.tau), base)
+
+    fast, slow = pair("yarn_beta_fast", 32.0), pair("yarn_beta_slow", 1.0)
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
     return ((torch.arange(size // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)

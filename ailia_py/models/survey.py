@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ailia_kernels import torch_internals as internals
 
 from .config import LayerConfig
+from .layers import MappedEmbedding
 from .layout import Layout
 
 __all__ = ["Fusion", "Survey", "Watcher", "is_foreign", "survey"]
@@ -73,6 +74,8 @@ class Watcher:
 
     def survey(self) -> Survey:
         _, tree, hooked = self._look()
+        for table in tree.mapped:  # a replayed step would read it without asking
+            table.check_file()
         trained = tree.trained()
         fusable = not (hooked or tree.foreign or (trained and torch.is_grad_enabled()))
         addresses = map(Tensor.data_ptr, tree.weights)
@@ -112,6 +115,7 @@ class _Tree:
         states = list(map(vars, modules))
         self._descendants, self._states = modules[1:], states[1:]
         self._types = list(map(type, modules))
+        self.mapped = [each for each in self._descendants if isinstance(each, MappedEmbedding)]
         self._hooks = list(chain.from_iterable(map(internals.hook_tables, self._states)))
         self._hooks_registered = internals.hooks_registered()
 

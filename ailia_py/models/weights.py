@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias, get_args
 
 import gguf
@@ -14,7 +15,16 @@ from ailia_kernels.reference import FLOAT_TYPES
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 
-from .layers import NarrowLinear, PackedEmbedding, PackedLinear, RMSNorm, frozen, plain_linear
+from .fused import split_rows
+from .layers import (
+    MappedEmbedding,
+    NarrowLinear,
+    PackedEmbedding,
+    PackedLinear,
+    RMSNorm,
+    frozen,
+    plain_linear,
+)
 
 __all__ = ["WeightMode", "Weights", "is_readable", "pick_device"]
 
@@ -49,13 +59,18 @@ def is_readable(type: gguf.GGMLQuantizationType) -> bool:
 
 @dataclass(frozen=True)
 class Weights:
-    """A view of a file's tensors. Where a shape is given, the file's must equal it."""
+    """A view of a file's tensors. Where a shape is given, the file's must equal it.
+
+    Each tensor that is asked for counts as used; see `GGUFFile.usage`.
+    """
 
     file: GGUFFile
     mode: WeightMode
     device: torch.device
     prefix: str = ""
     share: tuple[int, int] | None = None  # see `part`
+    # Tensors that this view has in place of the file's, or with None, hides.
+    overlay: Mapping[str, TensorInfo | None] = field(default_factory=dict, kw_only=True, hash=False)
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(WeightMode):
@@ -74,18 +89,47 @@ class Weights:
         """A view in which a stack of matrices is one of `count` equal runs of its rows."""
         return replace(self, share=(index, count))
 
+    def unfused(self, fused: str, inputs: int, /, **rows: int) -> "Weights":
+        """A view with the linear layers named in `rows`, where the file stacks them as `fused`."""
+        if f"{fused}.weight" not in self:
+            return self
+        if twice := [name for name in rows if f"{name}.weight" in self]:
+            raise BrokenFileError(
+                f"{self.file.path.name} has both {self.prefix}{fused} and {self.prefix}{twice[0]}"
+            )
+        self.info(f"{fused}.weight", (sum(rows.values()), inputs))
+        if f"{fused}.bias" in self:
+            self.info(f"{fused}.bias", (sum(rows.values()),))
+        layers = {self.prefix + name: count for name, count in rows.items()}
+        parts = split_rows(self.file.tensors, self.prefix + fused, layers)
+        return replace(self, overlay={**self.overlay, **parts})
+
+    def without(self, *names: str) -> "Weights":
+        """A view that lacks these tensors."""
+        hidden = dict.fromkeys(self.prefix + name for name in names)
+        return replace(self, overlay={**self.overlay, **hidden})
+
+    def ignore(self, *patterns: str) -> None:
+        """Let the file have tensors that match these shell patterns, although none is read."""
+        self.file.usage.harmless_tensors.update(self.prefix + each for each in patterns)
+
     def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.file.tensors
+        return self._find(self.prefix + name) is not None
+
+    def _find(self, name: str) -> TensorInfo | None:
+        return self.overlay.get(name, self.file.tensors.get(name))
 
     def info(self, name: str, shape: Shape | None = None) -> TensorInfo:
         name = self.prefix + name
-        if (info := self.file.tensors.get(name)) is None:
+        if (info := self._find(name)) is None:
             raise BrokenFileError(f"{self.file.path.name} lacks the tensor {name}")
+        self.file.check_unchanged()
+        self.file.usage.tensors.add(info.name)
         if self.share is not None:
             index, count = self.share
             data, rows = info.data.view(count, -1)[index], math.prod(info.shape[:-1]) // count
             info = replace(info, shape=(rows, info.shape[-1]), n_bytes=len(data), data=data)
-        if (shape is not None and info.shape != shape) or 0 in info.shape:
+        if (shape is not None and info.shape != shape) or not min(info.shape, default=0):
             raise BrokenFileError(
                 f"{self.file.path.name}: {name} has the shape {info.shape}, "
                 f"but the metadata implies {shape or 'one that is not empty'}"
@@ -114,11 +158,11 @@ class Weights:
         return RMSNorm(self.tensor(f"{name}.weight", shape=(width,) if width else None), eps)
 
     def linear(self, name: str, shape: Shape | None = None) -> nn.Module:
-        """A layer of the shape (outputs, inputs), with its bias if the file has one."""
+        """A layer of the shape (outputs, inputs), with the bias and scale that the file has."""
         matrix = self._matrix(f"{name}.weight", shape)
         has_bias = f"{name}.bias" in self
         bias = self.tensor(f"{name}.bias", shape=(matrix.shape[0],)) if has_bias else None
-        return self._linear(matrix, bias)
+        return self._linear(matrix, bias, self._scale(name))
 
     def embedding(self, name: str, shape: Shape) -> nn.Module:
         matrix = self._matrix(f"{name}.weight", shape)
@@ -135,12 +179,29 @@ class Weights:
     def mapped_table(self, name: str, shape: Shape) -> PackedEmbedding:
         """A table too large to expand in any mode. On the CPU it stays in the mapped file."""
         stored = _as_stored(self.info(f"{name}.weight", shape))
+        if self.device.type == "cpu":
+            return MappedEmbedding(stored, self.file.watches)
         return PackedEmbedding(replace(stored, data=stored.data.to(self.device)))
 
-    def _linear(self, matrix: Packed | Tensor, bias: Tensor | None) -> nn.Module:
+    def _scale(self, name: str) -> float:
+        """What multiplies a layer's product. A stack of matrices has a number for each."""
+        if f"{name}.scale" not in self:
+            return 1.0
+        whole = replace(self, share=None, device=torch.device("cpu"))
+        matrices = whole.info(f"{name}.weight").shape[:-2] or (1,)
+        index, count = self.share or (0, 1)
+        scales = whole.tensor(f"{name}.scale", torch.float32, matrices).flatten()
+        if not math.isfinite(scale := scales[index * len(scales) // count].item()):
+            raise BrokenFileError(f"{self.file.path.name}: {self.prefix}{name}.scale is {scale}")
+        return scale
+
+    def _linear(self, matrix: Packed | Tensor, bias: Tensor | None, scale: float = 1) -> nn.Module:
+        if isinstance(matrix, Tensor) and matrix.dtype == self.dtype:
+            return plain_linear(matrix if scale == 1 else matrix.mul_(scale), bias)
+        held = None if scale == 1 else torch.tensor(scale, dtype=torch.float32, device=self.device)
         if isinstance(matrix, Packed):
-            return PackedLinear(matrix, bias)
-        return (plain_linear if matrix.dtype == self.dtype else NarrowLinear)(matrix, bias)
+            return PackedLinear(matrix, bias, held)
+        return NarrowLinear(matrix, bias, held)
 
     def _matrix(self, name: str, shape: Shape | None) -> Packed | Tensor:
         info = self.info(name, shape)

@@ -145,6 +145,7 @@ class Block(nn.Module):
         self.conv_norm = w.rms_norm("conv_norm", _EPS, width)
         self.conv_pw1 = Clamped(w, "conv_pw1", (2 * width, width))
         self.conv_dw = CausalDepthwise(w, "conv_dw", width)
+        settings.accept("conv_kernel_size", self.conv_dw.weight.shape[-1])
         self.norm_conv = w.rms_norm("norm_conv", _EPS, width)
         self.conv_pw2 = Clamped(w, "conv_pw2", (width, width))
 

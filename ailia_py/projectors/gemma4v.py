@@ -22,11 +22,12 @@ __all__ = ["Gemma4ImagePreprocessor", "Gemma4VisionTower", "token_side"]
 
 MIN_TOKENS, MAX_TOKENS = 70, 1120  # the range that the model was trained on
 _ROTARY_BASE = 100.0
+_MOST_POOLED = 8  # no tensor's shape bounds it, and attention grows with its fourth power
 
 
-def _pooled_patches(settings: Settings) -> int:
+def _pooled_patches(settings: Settings, most: int = 1 << 10) -> int:
     """Patches along one side of a token."""
-    return settings.size("projector.scale_factor", default=3)
+    return settings.size("projector.scale_factor", default=3, most=most)
 
 
 def token_side(settings: Settings) -> int:
@@ -38,7 +39,10 @@ class Gemma4ImagePreprocessor:
     """Keeps an image near its own size, like llama.cpp, or fills a budget, like transformers."""
 
     def __init__(self, file: GGUFFile, image_tokens: int | None) -> None:
-        self.cell = token_side(Settings(file, "vision"))
+        settings = Settings(file, "vision")
+        self.cell = token_side(settings)
+        settings.accept("image_mean", [0, 0, 0])
+        settings.accept("image_std", [1, 1, 1])
         if image_tokens is not None and image_tokens > MAX_TOKENS:
             raise InvalidInputError(
                 f"image_tokens is {image_tokens}, but Gemma 4 takes at most {MAX_TOKENS}"
@@ -129,7 +133,7 @@ class Gemma4VisionTower(nn.Module):
         settings, v = Settings(w.file, "vision"), w.at("v")
         heads, self.head_size = settings.heads(head_multiple=4)
         width, patch = heads * self.head_size, settings.size("patch_size")
-        self.patch_size, self.pooled = patch, _pooled_patches(settings)
+        self.patch_size, self.pooled = patch, _pooled_patches(settings, _MOST_POOLED)
         self.patch_embd = convolution(v, "patch_embd", (width, 3, patch, patch), stride=patch)
         positions = v.info("position_embd.weight").shape[1:2]
         self.position_embd = v.parameter("position_embd.weight", (2, *positions, width))

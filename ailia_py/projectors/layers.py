@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ailia_kernels import fast_bfloat16
 from ailia_kernels.torch_internals import is_hooked
-from ailia_py.errors import InvalidInputError
+from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models.weights import Shape, Weights
 
 __all__ = [
@@ -54,16 +54,18 @@ def check_waveform(waveform: Tensor) -> None:
 
 def convolution(w: Weights, name: str, shape: Shape, stride: int, padding: int = 0) -> nn.Conv2d:
     outputs, inputs, size, _ = shape
+    weight = w.parameter(f"{name}.weight", shape)  # first, as it refuses an absurd shape
     layer = nn.Conv2d(inputs, outputs, size, stride, padding, bias=False, device="meta")
-    layer.weight = w.parameter(f"{name}.weight", shape)
+    layer.weight = weight
     if f"{name}.bias" in w:
         layer.bias = w.parameter(f"{name}.bias", (outputs,))
     return layer
 
 
 def layer_norm(w: Weights, name: str, eps: float, width: int, bias: bool = True) -> nn.LayerNorm:
+    weight = w.parameter(f"{name}.weight", (width,))
     layer = nn.LayerNorm(width, eps, bias=bias)
-    layer.weight = w.parameter(f"{name}.weight", (width,))
+    layer.weight = weight
     if bias:
         layer.bias = w.parameter(f"{name}.bias", (width,))
     return layer
@@ -81,6 +83,8 @@ class Clamped(nn.Module):
             on_cpu.tensor(bound, torch.float32, (1,)).item() if bound in on_cpu else default
             for bound, default in zip(_BOUNDS, 2 * _NO_LIMIT, strict=True)
         )
+        if not (self.input_min <= self.input_max and self.output_min <= self.output_max):
+            raise BrokenFileError(f"{w.file.path}: the bounds of {w.prefix}{name} hold no number")
 
     def forward(self, x: Tensor) -> Tensor:
         if (self.input_min, self.input_max) != _NO_LIMIT:

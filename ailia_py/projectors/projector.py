@@ -21,6 +21,7 @@ from .gemma4a import Gemma4AudioPreprocessor, Gemma4AudioTower
 from .gemma4u import UnifiedAudioPreprocessor, UnifiedAudioTower, UnifiedVisionTower
 from .gemma4v import Gemma4ImagePreprocessor, Gemma4VisionTower
 from .idefics3 import Idefics3Preprocessor, Idefics3Tower
+from .ollama import OllamaTowers, holds_towers
 from .settings import Settings
 
 __all__ = ["ENCODERS", "Projector", "load_projector"]
@@ -49,6 +50,24 @@ ENCODERS = {
     },
 }
 _TOWER_OF = {"image": "vision", "audio": "audio"}
+_HARMLESS = (
+    # llama.cpp wants these of every tower. Where one has no use for a size, its tensors decide.
+    "clip.*.attention.head_count",
+    "clip.*.block_count",
+    "clip.*.embedding_length",
+    "clip.*.feed_forward_length",
+    "clip.audio.num_mel_bins",
+    "clip.vision.image_size",
+    "clip.audio.attention.layer_norm_epsilon",  # wrong in older files
+)
+# What all the encoders compute with.
+_BUILT_IN = {
+    "clip.has_llava_projector": False,
+    "clip.has_text_encoder": False,
+    "clip.use_gelu": True,
+    "clip.use_silu": False,
+    "clip.vision.num_channels": 3,
+}
 
 
 def load_projector(
@@ -59,6 +78,7 @@ def load_projector(
 ) -> "Projector":
     """Open a projector from a GGUF path, a hub repository or a safetensors folder.
 
+    The GGUF may be one of Ollama's Gemmas, which hold their towers themselves.
     `device` and `weights` are as for `load_model`.
     `image_tokens` sizes every image to at most that many embeddings.
     """
@@ -86,6 +106,8 @@ class Projector(StateDictModule):
         """Unless the device was chosen, a tower that does not fit a GPU stays on the CPU."""
         super().__init__()
         self._device_chosen = device_chosen
+        if holds_towers(w.file):
+            w = replace(w, file=OllamaTowers(w.file))
         self.path = w.file.path
         self._source = _Shared(w)
         self._encoders = _find_encoders(w.file)
@@ -99,6 +121,7 @@ class Projector(StateDictModule):
         if len(widths) > 1:
             raise BrokenFileError(f"{self.path}: its towers differ in width: {sorted(widths)}")
         self.width = widths.pop()
+        _check_all_used(w.file)
         self.has_vision = "vision" in self._encoders
         self.has_audio = "audio" in self._encoders
         # Follows `.to()`, and so tells a tower that is loaded later where to go.
@@ -199,7 +222,14 @@ class _DryRun(Weights):
     def tensor(
         self, name: str, dtype: torch.dtype | None = None, shape: Shape | None = None
     ) -> Tensor:
-        return torch.zeros(()).expand(self.info(name, shape).shape)
+        return torch.ones(()).expand(self.info(name, shape).shape)
+
+
+def _check_all_used(file: GGUFFile) -> None:
+    file.usage.harmless_keys.update(_HARMLESS)
+    for key, value in _BUILT_IN.items():
+        file.usage.accept(key, value)
+    file.usage.check("clip.")
 
 
 def _find_encoders(file: GGUFFile) -> dict[str, Encoder]:
@@ -211,7 +241,7 @@ def _find_encoders(file: GGUFFile) -> dict[str, Encoder]:
         )
     found = {}
     for name, supported in ENCODERS.items():
-        if not file.metadata.get(f"clip.has_{name}_encoder"):
+        if not file.get(f"clip.has_{name}_encoder"):
             continue
         key = f"clip.{name}.projector_type"
         if key not in file.metadata and "clip.projector_type" in file.metadata:
@@ -222,6 +252,7 @@ def _find_encoders(file: GGUFFile) -> dict[str, Encoder]:
                 f"{file.path}: the {name} projector type {kind[:80]!r} is not supported; "
                 f"the supported ones are {', '.join(supported)}"
             )
+        file.usage.accept("clip.projector_type", kind)
         found[name] = supported[kind]
     if not found:
         raise BrokenFileError(f"{file.path} has neither a vision nor an audio encoder")

@@ -9,6 +9,9 @@ from ailia_py.errors import BrokenFileError
 
 __all__ = ["Settings"]
 
+_LARGEST = 1 << 30
+_BRIGHTEST = 1e4  # pixels are in [0, 1]
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -17,16 +20,25 @@ class Settings:
     file: GGUFFile
     tower: str
 
-    def size(self, key: str, default: int | None = None, multiple_of: int = 1) -> int:
+    def size(
+        self, key: str, default: int | None = None, multiple_of: int = 1, most: int = _LARGEST
+    ) -> int:
         value = self._get(key, default)
         if type(value) is not int or value < 1 or value % multiple_of:
             wanted = f"multiple of {multiple_of}" if multiple_of > 1 else "integer"
             raise self._wrong(key, f"a positive {wanted}")
+        if value > most:
+            raise self._wrong(key, f"at most {most:,}")
         return value
+
+    def accept(self, key: str, *values: Any) -> None:
+        """Let the file have `key`, if it has one of the `values` that the code computes with."""
+        self.file.usage.accept(f"clip.{self.tower}.{key}", *values)
 
     def heads(self, head_multiple: int = 1) -> tuple[int, int]:
         """The number of attention heads, and the size of each."""
         count = self.size("attention.head_count")
+        self.accept("attention.head_count_kv", count)
         return count, self.size("embedding_length", multiple_of=count * head_multiple) // count
 
     def epsilon(self) -> float:
@@ -39,13 +51,16 @@ class Settings:
     def colour(self, key: str, above: float = -math.inf) -> list[float]:
         value = self._get(key, None)
         is_triple = isinstance(value, list) and len(value) == 3
-        if not is_triple or not all(isinstance(v, int | float) and v > above for v in value):
-            raise self._wrong(key, f"three numbers above {above}")
+        least = max(above, -_BRIGHTEST)
+        if not (
+            is_triple and all(isinstance(v, int | float) and least < v < _BRIGHTEST for v in value)
+        ):
+            raise self._wrong(key, f"three numbers between {least:g} and {_BRIGHTEST:g}")
         return [float(v) for v in value]
 
     def _get(self, key: str, default: Any) -> Any:
         name = f"clip.{self.tower}.{key}"
-        return self.file.require(name) if default is None else self.file.metadata.get(name, default)
+        return self.file.require(name) if default is None else self.file.get(name, default)
 
     def _wrong(self, key: str, wanted: str) -> BrokenFileError:
         found = repr(self._get(key, ""))[:80]

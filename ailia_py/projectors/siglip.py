@@ -49,7 +49,7 @@ class Siglip(nn.Module):
         width, patch = settings.size("embedding_length"), settings.size("patch_size")
         self.image_size = settings.size("image_size")
         self.image_mean = settings.colour("image_mean")
-        self.image_std = settings.colour("image_std", above=0)
+        self.image_std = settings.colour("image_std", above=1e-4)
         self.patches_a_side = self.image_size // patch
 
         w = w.at("v")

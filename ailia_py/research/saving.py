@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,24 +14,26 @@ from torch import Tensor, nn
 from ailia_kernels import Packed, ops, reference
 from ailia_kernels.torch_internals import child_table
 from ailia_loaders.convert import TensorSource, check_type, choose_types, write_gguf
-from ailia_loaders.convert.requantizing import stored_tensor, typed_metadata
+from ailia_loaders.convert.requantizing import typed_metadata
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder, load_model
-from ailia_py.models.layers import PackedEmbedding, PackedLinear
+from ailia_py.models.fused import QKV, split_rows
+from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear
 from ailia_py.models.survey import is_foreign
 
 from .adapters import adapter_files, load_lora
-from .lora import LoRALinear
+from .lora import LoRALinear, linear_layers
 
 __all__ = ["merge_lora", "save_model"]
 
 # A change smaller than a 4-bit step would round back to the very codes that it started from.
 _CHANGED_TYPE = "Q8_0"
-_ELEMENTS_AT_ONCE = 1 << 23
+_ELEMENTS_AT_ONCE, _BYTES_AT_ONCE = 1 << 23, 32 << 20
 _RENAMED = {
     "ffn_gate_inp.scale": "ffn_gate_inp_norm.weight",
     "ffn_down_exps.scale": "expert_scales",
+    "ffn_gate_inp.per_expert_scale": "expert_scales",
     "token_embd_norm.weight": "output_norm.weight",
 }
 _EXPERTS = re.compile(r"(blk\.\d+)\.ffn_(\w+)_exps\.weight")
@@ -43,17 +45,22 @@ class _Held:
 
     weight: Packed | Tensor
     adapter: LoRALinear | None = None
+    scale: float = 1.0  # that the layer holds beside the weight
 
-    def row_slices(self) -> Iterable[Tensor]:
-        rows, columns = self.weight.shape
-        ids = torch.arange(rows, device=self.weight.data.device)
-        return ids.split(_ELEMENTS_AT_ONCE // columns + 1)
+    def slices(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Row numbers, and those rows of the weight alone."""
+        weight, (count, columns) = self.weight, self.weight.shape
+        every = torch.arange(count, device=weight.data.device)
+        for ids in every.split(_ELEMENTS_AT_ONCE // columns + 1):
+            yield (
+                ids,
+                (ops.lookup(weight, ids) if isinstance(weight, Packed) else weight[ids]).cpu(),
+            )
 
     def floats(self) -> Iterator[Tensor]:
         factors = None if self.adapter is None else self.adapter.factors
-        for ids in self.row_slices():
-            weight = self.weight
-            rows = (ops.lookup(weight, ids) if isinstance(weight, Packed) else weight[ids]).cpu()
+        for ids, rows in self.slices():
+            rows = rows if self.scale == 1 else rows.float() * self.scale
             if factors is not None:
                 rows = rows.float().addmm(factors.b[ids.cpu()], factors.a, alpha=factors.scale)
             yield rows
@@ -92,26 +99,58 @@ def _save(
         raise InvalidInputError("only a decoder can be saved as a GGUF; use state_dict()")
     file_type = check_type(type or _CHANGED_TYPE)
     file = GGUFFile(model.path)
-    stored = dict(file.tensors)
+    stored = _as_held(model, file)
     if not _is_tied(model):
         stored.setdefault("output.weight", stored["token_embd.weight"])
     shapes = {name: info.shape for name, info in stored.items()}
     holders, types, tensors = _holders(model, stored), choose_types(shapes, file_type), {}
+    folded = []
     for name, info in stored.items():
-        parts = holders[name]
+        parts, layer = holders[name], name.removesuffix(".weight")
+        scale = None if holders.get(f"{layer}.scale", True) else stored[f"{layer}.scale"]
+        scales = _scales(scale, len(parts))
         plain = all(part.adapter is None for part in parts)
         packed = [part.weight for part in parts if isinstance(part.weight, Packed)]
-        if plain and len(packed) == len(parts) and len({each.type for each in packed}) == 1:
+        alike = len({each.type for each in packed}) == 1 and [p.scale for p in parts] == scales
+        if plain and len(packed) == len(parts) and alike:
             types[name] = packed[0].type
             tensors[name] = TensorSource(info.shape, partial(_packed_bytes, packed))
-        elif plain and _equals(parts, file, info):
+        elif plain and _equals(parts, scales, file, info):
             types[name] = info.type
-            tensors[name] = stored_tensor(file, info.name, info.type)
+            tensors[name] = TensorSource(info.shape, partial(_stored_bytes, file, info))
         else:
             if type is None and info.type in reference.FLOAT_TYPES:
                 types[name] = info.type
             tensors[name] = TensorSource(info.shape, partial(_floats, parts))
+            folded += [f"{layer}.scale"] if scale else []
+    for name in folded:
+        del tensors[name], types[name]
     write_gguf(Path(path).expanduser(), typed_metadata(file), tensors, types, file.paths + inputs)
+
+
+def _as_held(model: Decoder, file: GGUFFile) -> dict[str, TensorInfo]:
+    """The file's tensors, with `attn_qkv` cut up where the model holds its layers apart."""
+    stored, layers = dict(file.tensors), linear_layers(model)
+    for block in (f"blk.{index}." for index in range(len(model.config.layers))):
+        fused = f"{block}attn_qkv"
+        if f"{fused}.weight" in stored and f"{block}attn_q" in layers:
+            rows = {block + n: layers[block + n].out_features for n in QKV if block + n in layers}
+            stored = {name: info for name, info in stored.items() if not name.startswith(fused)}
+            stored |= split_rows(file.tensors, fused, rows)
+    return stored
+
+
+def _scales(stored: TensorInfo | None, parts: int) -> list[float]:
+    """The scale that the file has for each part of a tensor."""
+    if stored is None:
+        return [1.0] * parts
+    values = ops.dequantize(_rows(stored)).flatten().tolist()
+    return [values[index * len(values) // parts] for index in range(parts)]
+
+
+def _rows(info: TensorInfo) -> Packed:
+    count = math.prod(info.shape[:-1])
+    return Packed(info.data.view(count, -1), info.type, (count, info.shape[-1]))
 
 
 def _is_tied(model: Decoder) -> bool:
@@ -141,7 +180,9 @@ def _holders(model: Decoder, stored: dict[str, TensorInfo]) -> dict[str, list[_H
         names = _parameter_names(model, name)
         holders[name] = parts = [unplaced.pop(each) for each in names if each in unplaced]
         if not parts:
-            if name.rpartition(".")[0] in modules:
+            layer, _, suffix = name.rpartition(".")
+            is_matrix_scale = suffix in ("scale", "input_scale") and names[0] == name
+            if layer in modules and not is_matrix_scale:
                 raise UnsupportedError(f"the model no longer has {name}, which a GGUF must hold")
         elif sum(part.weight.shape[0] for part in parts) != math.prod(info.shape[:-1]) or any(
             part.weight.shape[1] != info.shape[-1] for part in parts
@@ -174,13 +215,16 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, _Held]:
         raise UnsupportedError(
             f"a GGUF cannot hold the {type(module).__name__} at {prefix.rstrip('.') or 'the top'}"
         )
-    found = {}
-    for name, parameter in module.named_parameters(recurse=False):
+    found, own = {}, dict(module.named_parameters(recurse=False))
+    scale = float(own.pop("scale", 1)) if isinstance(module, StoredLinear) else 1.0
+    for name, parameter in own.items():
         if name == "weight" and isinstance(module, PackedLinear | PackedEmbedding):
-            found[prefix + name] = _Held(module.packed, adapter)
+            found[prefix + name] = _Held(module.packed, adapter, scale)
         else:
             matrix = parameter.detach().reshape(-1, *parameter.shape[-1:] or (1,))
-            found[prefix + name] = _Held(matrix, adapter if name == "weight" else None)
+            found[prefix + name] = (
+                _Held(matrix, adapter, scale) if name == "weight" else _Held(matrix)
+            )
     for name, child in child_table(vars(module)).items():
         found |= {} if child is None else _parameters(child, f"{prefix}{name}.")
     return found
@@ -191,21 +235,30 @@ def _packed_bytes(weights: list[Packed]) -> Iterator[Tensor]:
         yield from (reference.file_rows(weight, ids) for ids in reference.row_slices(weight))
 
 
+def _stored_bytes(file: GGUFFile, info: TensorInfo) -> Iterator[Tensor]:
+    for piece in info.data.split(_BYTES_AT_ONCE):
+        yield piece
+        file.release(info.name)
+
+
 def _floats(parts: list[_Held]) -> Iterator[Tensor]:
     for part in parts:
         yield from part.floats()
 
 
-def _equals(parts: list[_Held], file: GGUFFile, info: TensorInfo) -> bool:
+def _equals(parts: list[_Held], scales: list[float], file: GGUFFile, info: TensorInfo) -> bool:
     """Whether they hold what loading gave them, which may have been rounded to 16 bits."""
-    count, start = math.prod(info.shape[:-1]), 0
-    original = Packed(info.data.view(count, -1), info.type, (count, info.shape[-1]))
+    original, start = _rows(info), 0
     try:
-        for rows in _floats(parts):
-            loaded = ops.lookup(original, torch.arange(start, start + len(rows)))
-            if not torch.equal(rows, loaded.to(rows.dtype)):
+        for part, scale in zip(parts, scales, strict=True):
+            if part.scale not in (1, scale):
                 return False
-            start += len(rows)
+            for _, rows in part.slices():
+                loaded = ops.lookup(original, torch.arange(start, start + len(rows))).to(rows.dtype)
+                # An `nn.Linear` has the scale in its weight.
+                if not torch.equal(rows, loaded if part.scale == scale else loaded * scale):
+                    return False
+                start += len(rows)
         return True
     finally:
         file.release(info.name)

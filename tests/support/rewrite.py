@@ -30,3 +30,21 @@ def rewrite(source, target, metadata=None, tensors=None):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def tensors_of(path):
+    """Each tensor as `rewrite` takes it: (array or bytes, type)."""
+    return {t.name: (np.array(t.data), t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+
+
+def fused_qkv(path):
+    """The `tensors` for `rewrite` that stack each block's query, key and value rows."""
+    stored, changes = tensors_of(path), {}
+    for name in stored:
+        if ".attn_q." in name:
+            parts = [p for role in "qkv" if (p := name.replace("_q.", f"_{role}.")) in stored]
+            rows = np.concatenate([stored[part][0] for part in parts])
+            changes |= dict.fromkeys(parts) | {
+                name.replace("_q.", "_qkv."): (rows, stored[name][1])
+            }
+    return changes

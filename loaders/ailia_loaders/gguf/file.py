@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from ailia_loaders.errors import BrokenFileError, FileAccessError, UnsupportedError
 from ailia_loaders.gguf.header import CUT_OFF, TensorEntry, read_header
+from ailia_loaders.gguf.usage import Usage
+from ailia_loaders.gguf.watch import FileWatch
 
 __all__ = ["SPLIT_SUFFIX", "GGUFFile", "TensorInfo"]
 
@@ -57,14 +60,38 @@ class GGUFFile:
         """A map cannot be pickled, so the copy opens the file again."""
         return GGUFFile, (self.path.absolute(),)
 
+    @cached_property
+    def usage(self) -> Usage:
+        """What has been read. A loader ends with `usage.check`, which refuses all else."""
+        return Usage(self.path.name, self.metadata, [info.name for info in self.tensors.values()])
+
+    @property
+    def watches(self) -> list[FileWatch]:
+        """For whoever keeps a tensor's `data` and drops this object."""
+        return [part.watch for part in self._parts]
+
+    def check_unchanged(self) -> None:
+        """Raise if the file has been written to since it was opened."""
+        for part in self._parts:
+            part.watch.check()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The metadata value of `key`, which now counts as used."""
+        self.usage.keys.add(key)
+        return self.metadata.get(key, default)
+
     def require(self, key: str) -> Any:
         """The metadata value of `key`. Without one, the file is broken."""
         if key not in self.metadata:
             raise BrokenFileError(f"{self.path}: the metadata key {key!r} is missing")
-        return self.metadata[key]
+        return self.get(key)
 
     def release(self, name: str) -> None:
-        """Give back the mapped pages of the tensor `name`. Reading it brings them back."""
+        """Give back the mapped pages of the tensor `name`. Reading it brings them back.
+
+        This follows a read, so it raises if the file has changed meanwhile.
+        """
+        self.check_unchanged()
         for part in self._parts:
             if name in part.tensors:
                 part.release(part.starts[name], part.tensors[name].n_bytes)
@@ -78,7 +105,7 @@ class _Part:
         self.tensors: dict[str, TensorInfo] = {}
         self.starts: dict[str, int] = {}
         try:
-            self.map = _map_file(path)
+            self.map, self.watch = _map_file(path)
             header = read_header(self.map)
             self.metadata, self.value_types = header.metadata, header.value_types
             alignment = self.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -145,7 +172,7 @@ class _Part:
         return index + 1, max(count, 1)
 
 
-def _map_file(path: Path) -> mmap.mmap:
+def _map_file(path: Path) -> tuple[mmap.mmap, FileWatch]:
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
@@ -157,7 +184,8 @@ def _map_file(path: Path) -> mmap.mmap:
         with path.open("rb") as file:
             if path.suffix.lower() == ".qnn" and file.read(4) != b"GGUF":
                 raise UnsupportedError("QNN models need Qualcomm's runtime; use the model's GGUF")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            watch = FileWatch(path, file.fileno())
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), watch
     except FileAccessError:
         raise
     except OSError as error:
