@@ -10,10 +10,11 @@ from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 from ailia_py.models import Decoder
+from ailia_py.models.fused import QKV
 from ailia_py.models.weights import Weights
 
 from .factor_pairs import Pairs, pair_up
-from .lora import Factors
+from .lora import Factors, linear_layers
 
 __all__ = ["read", "write"]
 
@@ -26,7 +27,7 @@ def read(model: Decoder, path: Path) -> dict[str, Factors]:
         raise BrokenFileError(f"{path} is a model, not an adapter")
     if (kind := file.require("adapter.type")) != "lora":
         raise UnsupportedError(f"{path} has the adapter type {kind!r:.60}; only lora is supported")
-    if file.metadata.get("adapter.alora.invocation_tokens"):
+    if file.get("adapter.alora.invocation_tokens"):
         raise UnsupportedError(f"{path} is an activated LoRA (aLoRA), which is not supported")
     if (architecture := file.require("general.architecture")) != model.config.architecture:
         raise InvalidInputError(
@@ -35,13 +36,31 @@ def read(model: Decoder, path: Path) -> dict[str, Factors]:
         )
     if "token_embd.weight.lora_a" in file.tensors:
         raise UnsupportedError(f"{path} adapts token_embd; only linear layers are supported")
-    alpha = file.metadata.get("adapter.lora.alpha", 0.0)
+    alpha = file.get("adapter.lora.alpha", 0.0)
     if not isinstance(alpha, int | float):
         raise BrokenFileError(f"{path}: adapter.lora.alpha is {alpha!r:.40}, not a number")
     weights = Weights(file, "float32", torch.device("cpu"))
     pairs = pair_up(path, {name: weights.tensor(name) for name in file.tensors}, _SUFFIXES)
+    # These say how to use the adapter. Keys of the architecture describe the model under it.
+    file.usage.harmless_keys |= {"adapter.lora.task_name", "adapter.lora.prompt_prefix"}
+    file.usage.check("adapter.")
+    pairs = _unfused(model, path, pairs)
     # llama.cpp reads an alpha of 0 as "no scaling".
     return {name: Factors(a, b, alpha / len(a) if alpha else 1) for name, (a, b) in pairs.items()}
+
+
+def _unfused(model: Decoder, path: Path, pairs: Pairs) -> Pairs:
+    """A change to `attn_qkv` is one to each of its layers, where the model holds them apart."""
+    layers, pairs = linear_layers(model), dict(pairs)
+    for name in [name for name in pairs if name.endswith(".attn_qkv") and name not in layers]:
+        parts = [part for role in QKV if (part := name.replace("attn_qkv", role)) in layers]
+        rows, (a, b) = [layers[part].out_features for part in parts], pairs[name]
+        if sum(rows) == len(b):  # or it is another model's, which the caller reports
+            if twice := pairs.keys() & parts:
+                raise BrokenFileError(f"{path} adapts both {name} and {min(twice)}")
+            pairs |= {part: (a, each) for part, each in zip(parts, b.split(rows), strict=True)}
+            del pairs[name]
+    return pairs
 
 
 def write(model: Decoder, path: Path, pairs: Pairs, alpha: float) -> None:

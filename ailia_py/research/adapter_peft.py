@@ -17,6 +17,7 @@ from ailia_py.models import Decoder
 from ailia_py.models.rotary import Rotary
 
 from .factor_pairs import Pairs, pair_up
+from .frozen_copies import check_frozen_copy
 from .lora import Factors, linear_layers
 
 __all__ = ["CONFIG", "WEIGHTS", "read", "write"]
@@ -52,21 +53,18 @@ _BY_ARCHITECTURE = {
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
 }
 _OUTSIDE_BLOCKS = {"output": "lm_head", "per_layer_model_proj": "per_layer_model_projection"}
-# With any of these set, the adapter is more than `scale * b @ a` on the unchanged model.
-_VARIANTS = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-    "lora_bias",
-    "modules_to_save",
-    "monteclora_config",
-    "target_parameters",
-    "trainable_token_indices",
-    "use_bdlora",
-    "use_dora",
-    "use_qalora",
-)
+_FROZEN_COPY = ".base_layer.weight"  # PEFT stores one beside an adapted head, and loads it again
+# Settings that we apply, that the tensors repeat, or that only training reads. With any other
+# switched on, the adapter may be more than `scale * b @ a` on the unchanged model.
+_PLAIN = {
+    *("alpha_pattern", "lora_alpha", "use_rslora"),
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "ensure_weight_tying"),
+    *("layers_pattern", "layers_to_transform", "fan_in_fan_out"),
+    *("auto_mapping", "base_model_name_or_path", "peft_version", "revision", "task_type"),
+    *("inference_mode", "lora_dropout", "runtime_config", "megatron_config", "megatron_core"),
+    *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
+    *("qalora_group_size", "velora_config", "merge_weights"),
+}
 _ALLOWED = {
     "peft_type": ("LORA",),
     "bias": ("none",),
@@ -78,20 +76,27 @@ _ALLOWED = {
 def read(model: Decoder, config_path: Path, weights_path: Path) -> dict[str, Factors]:
     config = read_json(config_path)
     for key, value in config.items():
-        if (key in _VARIANTS and value) or (key in _ALLOWED and value not in _ALLOWED[key]):
+        if value not in _ALLOWED[key] if key in _ALLOWED else value and key not in _PLAIN:
             raise UnsupportedError(
-                f"{config_path} sets {key} to {value!r:.60}; only plain LoRA and rsLoRA work"
+                f"{config_path} sets {key[:60]} to {value!r:.60}; only plain LoRA and rsLoRA work"
             )
     with open_weights(weights_path) as file:
-        # Beside an adapted head, PEFT stores a copy of the frozen one.
-        names = [name for name in list(file.keys()) if not name.endswith(".base_layer.weight")]
-        pairs = pair_up(weights_path, {name: file.get_tensor(name) for name in names}, _SUFFIXES)
-
+        tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+    copies = {name: tensors.pop(name) for name in list(tensors) if name.endswith(_FROZEN_COPY)}
+    pairs = pair_up(weights_path, tensors, _SUFFIXES)
     ours = {theirs: name for name, theirs in _transformers_names(model).items()}
+
+    def our_name(key: str) -> str:
+        module = key.removeprefix(_ROOT)
+        return ours.get(_DECODER.sub("", module), module)
+
+    for key, weight in copies.items():
+        name = our_name(key.removesuffix(_FROZEN_COPY))
+        weight = _reorder(model, name, weight, to_gguf=True) if weight.ndim == 2 else weight
+        check_frozen_copy(model, name, weight, f"{weights_path}: {key}")
     factors = {}
     for key, (a, b) in pairs.items():
-        module = key.removeprefix(_ROOT)
-        name = ours.get(_DECODER.sub("", module), module)
+        module, name = key.removeprefix(_ROOT), our_name(key)
         divisor = math.sqrt(len(a)) if config.get("use_rslora") else len(a)
         scale = _alpha(config_path, config, module) / divisor
         factors[name] = Factors(a, _reorder(model, name, b, to_gguf=True), scale)

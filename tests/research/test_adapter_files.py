@@ -15,6 +15,7 @@ from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_py.errors import AiliaError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.research import lora_layers
 from support.blocks import error
+from support.rewrite import rewrite
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
 from support.tiny_families import tiny_decoder, tiny_gemma3, tiny_lfm2
 
@@ -95,6 +96,56 @@ def test_more_than_plain_lora_is_refused_by_name(build, settings, cause, tmp_pat
     assert not lora_layers(model)
 
 
+@pytest.mark.parametrize(
+    ("type", "mode", "change"),
+    [
+        ("F32", "float32", 1e-4),
+        ("F16", "packed", 0.01),
+        ("Q8_0", "float32", 0.05),
+        ("Q4_0", "packed", 0.3),
+    ],
+)
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_stored_head_must_be_the_models_own(type, mode, change, tied, tmp_path):
+    tiny = tiny_llama(tie_word_embeddings=True) if tied else tiny_llama()
+    trained_by_peft(tiny, tmp_path, changed="", target_modules=["q_proj", "lm_head"])
+    model = ailia_py.load_model(tiny.gguf(type), "cpu", mode)
+    ailia_py.load_lora(model, tmp_path)
+    ailia_py.detach_lora(model)
+
+    tensors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    row = tensors["base_model.model.lm_head.base_layer.weight"][7]
+    row += change * row.roll(1)
+    safetensors.torch.save_file(tensors, tmp_path / "retrained.safetensors")
+    with pytest.raises(UnsupportedError, match=r"lm_head\.base_layer\.weight differs .* in 1 rows"):
+        ailia_py.load_lora(model, tmp_path / "retrained.safetensors")
+    assert not lora_layers(model)
+
+
+def test_a_gguf_adapter_of_fused_qkv_and_one_with_an_unknown_key(tmp_path):
+    metadata = {"general.architecture": "llama", "general.type": "adapter", "adapter.type": "lora"}
+    metadata |= {"adapter.lora.task_name": "any", "llama.attention.head_count": 8}
+    a, b = torch.randn(2, 256), torch.randn(256 + 2 * 64, 2)
+    tensors = {
+        f"blk.0.attn_qkv.weight.lora_{k}": TensorSource.of(v)
+        for k, v in zip("ab", (a, b), strict=True)
+    }
+    path = tmp_path / "a.gguf"
+    write_gguf(path, metadata, tensors, dict.fromkeys(tensors, GGMLQuantizationType.F32))
+    model, x = load(tiny_llama()), torch.randn(256)
+    with pytest.raises(UnsupportedError, match=r"adapter\.lora\.magnitudes"):
+        ailia_py.load_lora(
+            model, rewrite(path, tmp_path / "b.gguf", {"adapter.lora.magnitudes": True})
+        )
+
+    def qkv():
+        return torch.cat([model.blk[0].get_submodule(f"attn_{role}")(x) for role in "qkv"])
+
+    before = qkv()
+    ailia_py.load_lora(model, path)
+    assert error(qkv(), before + b @ a @ x) < 1e-5
+
+
 def test_llama_cpp_applies_our_gguf_adapter(tiny, exact, ids, adapt, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
     before, path = exact(ids), tmp_path / "adapter.gguf"
@@ -161,6 +212,9 @@ def test_an_adapter_for_another_model(name, other, cause, adapt, tmp_path):
     ("config", "tensors", "cause"),
     [
         ({"peft_type": "IA3"}, {}, "peft_type to 'IA3'"),
+        ({"use_novel_variant": True}, {}, "use_novel_variant to True"),
+        ({}, {f"{Q}.base_layer.weight": torch.ones(256, 256)}, "differs from blk.0.attn_q"),
+        ({}, {f"{Q}.base_layer.weight": torch.ones(300, 256)}, "fits no linear layer"),
         ({"bias": "all"}, {}, "bias to 'all'"),
         ({"lora_alpha": "much"}, {}, "lora_alpha"),
         ({"alpha_pattern": {"(": 1}}, {}, "alpha_pattern"),
