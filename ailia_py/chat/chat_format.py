@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,10 +26,14 @@ if TYPE_CHECKING:
 __all__ = ["ChatFormat"]
 
 _LARGE_GRAMMAR = 50_000  # characters
+_NO_CALLS = "Answer in plain words. No function can be called now."
 
 
 class ChatFormat:
-    """`template` is Jinja source that replaces the file's own. Safe to share between threads."""
+    """`template` is Jinja source that replaces the file's own. Safe to share between threads.
+
+    A file's `tool_use` template, and its reply format, serve the prompts that offer tools.
+    """
 
     def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
         self.tokenizer = tokenizer
@@ -36,6 +41,8 @@ class ChatFormat:
         self.format: ReplyFormat = pick_format(self.template or "", tokenizer)
         self._grammars = Grammars(tokenizer, self.format)
         self._checked_tools: tuple[Tool, ...] = ()
+        tool_use = tokenizer.chat_templates.get("tool_use") if template is None else None
+        self._tool_use = ChatFormat(tokenizer, tool_use) if tool_use else None
 
     @property
     def supports_thinking(self) -> bool:
@@ -51,7 +58,9 @@ class ChatFormat:
 
     def check_tools(self, tools: Sequence[Tool]) -> None:
         """Refuse tools that are sound one by one, but together too large for one grammar."""
-        if tools and tuple(tools) != self._checked_tools:
+        if tools and self._tool_use:
+            self._tool_use.check_tools(tools)
+        elif tools and tuple(tools) != self._checked_tools:
             grammar = self.format.call_grammar(tools, several=True)
             if len(grammar) > _LARGE_GRAMMAR:  # only compiling it tells
                 self._grammars.matcher(grammar)
@@ -63,17 +72,44 @@ class ChatFormat:
         tools: Sequence[Tool] = (),
         thinking: bool = False,
         layout: Layout | None = None,
+        *,
+        tool_choice: Any = "auto",
+        response_format: ResponseFormat | None = None,
+        continue_final_message: bool = False,
     ) -> Prompt:
         """The prompt for the reply to `messages`, offering `tools`, with `thinking` on or off.
 
-        `layout` is the projector's, if one is open.
+        `layout` is the projector's, if one is open. `tool_choice` and `response_format` are those
+        that `constraint` will get: the model is shown the format, and no tools if it may call none.
+        With `continue_final_message`, the reply goes on from the assistant's last message.
         """
         if not messages:
             raise InvalidInputError("messages must not be empty")
+        note = "" if response_format is None else _described(response_format)
+        if tool_choice == "none":  # shown tools, a model writes call syntax as its answer
+            tools = ()
+            if not note and any(message.tool_calls for message in messages):
+                note = _NO_CALLS
+        last = _final_message(messages) if continue_final_message else None
+        if last and not (any(last.parts) or last.reasoning):  # the reply begins as any other
+            messages, last = messages[:-1] or [Message("user")], None
+        return self._for_tools(tools)._prompt(
+            messages, tools, thinking, layout, note, last is not None
+        )
+
+    def _prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        thinking: bool,
+        layout: Layout | None,
+        note: str,
+        continuing: bool,
+    ) -> Prompt:
         self.check_tools(tools)
         media = _lay_out(messages, layout)
         renderer = self._renderer
-        text = renderer.render(messages, tools, thinking)
+        text = renderer.render(messages, tools, thinking, note, continuing)
         pending, *pieces = re.split(renderer.media_pattern, text)
         if sorted(map(int, pieces[::2])) != list(range(len(media))):
             raise InvalidInputError("the chat template drops or repeats a message that has media")
@@ -96,6 +132,8 @@ class ChatFormat:
         self._extend(ids, pending)
         if not ids:
             raise InvalidInputError("the chat template writes nothing for these messages")
+        if continuing:
+            return Prompt(ids, placed, tuple(tools), thinking, continued=messages[-1].text)
         return Prompt(ids, placed, tuple(tools), thinking, self.format.opens_thought(text))
 
     def raw_prompt(self, source: str | Sequence[int], add_bos: bool = True) -> Prompt:
@@ -118,7 +156,7 @@ class ChatFormat:
 
     def parser(self, prompt: Prompt) -> ReplyParser:
         """A new parser for one reply to `prompt`."""
-        return ReplyParser(self.tokenizer, self.format, prompt)
+        return ReplyParser(self.tokenizer, self._for_tools(prompt.tools).format, prompt)
 
     def constraint(
         self,
@@ -130,9 +168,23 @@ class ChatFormat:
         """A new constraint for one reply to `prompt`.
 
         `tool_choice` is written as for OpenAI. Without `parallel_calls`, a reply has at most one
-        call. `response_format` holds the answer to a JSON schema.
+        call. `response_format` holds the answer to a JSON schema; give it to `prompt` as well.
         """
-        return Constraint(self._grammars, prompt, tool_choice, parallel_calls, response_format)
+        grammars = self._for_tools(prompt.tools)._grammars
+        if not prompt.continued or response_format is None:
+            return Constraint(grammars, prompt, tool_choice, parallel_calls, response_format)
+        if tool_choice not in (None, "auto", "none"):
+            raise InvalidInputError("tool_choice asks for a call, but a JSON answer is continued")
+        # The answer has begun, so the grammar starts where its text ends.
+        constraint = Constraint(grammars, prompt, "none", parallel_calls, response_format)
+        for token in self.tokenizer.encode_segments([(prompt.continued, False)]):
+            if (allowed := constraint.allowed()) is not None and not allowed[token]:
+                raise InvalidInputError("the message to continue does not fit response_format")
+            constraint.accept(token)
+        return constraint
+
+    def _for_tools(self, tools: Sequence[Tool]) -> ChatFormat:
+        return self._tool_use if tools and self._tool_use else self
 
     def _extend(self, ids: list[int], text: str) -> None:
         new = self.tokenizer.encode_segments(self._renderer.shield.segments(text))
@@ -144,6 +196,22 @@ class ChatFormat:
         if bos is not None and (written or wanted or self.tokenizer.add_bos):
             return [bos, *ids[written:]]
         return ids
+
+
+def _described(answer: ResponseFormat) -> str:
+    if answer.enforced.get("properties") == {}:
+        return "Write your answer as a JSON object."
+    schema = json.dumps(answer.enforced, ensure_ascii=False)
+    return f"Write your answer as JSON that fits this schema:\n{schema}"
+
+
+def _final_message(messages: Sequence[Message]) -> Message:
+    if (last := messages[-1]).role != "assistant" or last.tool_calls:
+        raise InvalidInputError(
+            f"messages[{len(messages) - 1}] cannot be continued: "
+            "it must be the assistant's, and have no tool calls"
+        )
+    return last
 
 
 def _lay_out(

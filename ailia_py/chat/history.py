@@ -1,6 +1,8 @@
-"""Messages from ailia's JSON history."""
+"""Messages from a JSON history, read by ailia's rules or as OpenAI's clients write it."""
 
 import base64
+import itertools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +10,14 @@ from typing import Any
 from PIL.Image import Image
 
 from ailia_loaders.media import Media, open_media
-from ailia_py.chat.json_input import checked_text, field, kind_of, load_json, plain_json
+from ailia_py.chat.json_input import (
+    checked_text,
+    field,
+    kind_of,
+    load_json,
+    plain_json,
+    well_formed,
+)
 from ailia_py.chat.messages import ROLES, Message, ToolCall
 from ailia_py.errors import AiliaError, InvalidInputError
 
@@ -16,14 +25,17 @@ __all__ = ["messages_from_json"]
 
 MAX_MESSAGES = 20_000
 
+_OPENAI_ROLES = {"developer": "system", "function": "tool"}
+
 
 def messages_from_json(
     history: str | Sequence[Any], *, allow_paths: bool = True, openai: bool = False
 ) -> list[Message]:
     """Check a history, given as JSON text or as Python objects, and open its media.
 
-    `allow_paths=False` refuses media that names a local file. `openai=True` also takes the role
-    `developer`, and a list of text parts for any role.
+    `allow_paths=False` refuses media that names a local file. `openai=True` takes what OpenAI's
+    clients send, where ailia's rules refuse it: parts for any role, arguments that are no JSON
+    object, results without their calls, and half a surrogate pair. It joins text parts by newlines.
     """
     entries = load_json(history, "messages") if isinstance(history, str) else history
     if not isinstance(entries, list | tuple):
@@ -33,12 +45,18 @@ def messages_from_json(
     if len(entries) > MAX_MESSAGES:
         raise InvalidInputError(f"messages has more than {MAX_MESSAGES:,} entries")
 
+    if openai:
+        return [_openai_message(e, f"messages[{i}]", allow_paths) for i, e in enumerate(entries)]
+    return _ailia_messages(entries, allow_paths)
+
+
+def _ailia_messages(entries: Sequence[Any], allow_paths: bool) -> list[Message]:
     messages = []
     calls: dict[str, ToolCall] = {}  # of the assistant message that results would now answer
     answered: set[str] = set()
     for index, entry in enumerate(entries):
         where = f"messages[{index}]"
-        message = _message(_object(entry, where), where, allow_paths, openai)
+        message = _ailia_message(_object(entry, where), where, allow_paths)
         if (call_id := message.tool_call_id) is None:
             calls, answered = {call.id: call for call in message.tool_calls}, set()
         elif call_id not in calls:
@@ -74,32 +92,36 @@ def _name(owner: Mapping[str, Any], key: str, where: str) -> str:
     return name
 
 
-def _message(entry: Mapping[str, Any], where: str, allow_paths: bool, openai: bool) -> Message:
+def _role(entry: Mapping[str, Any], where: str, aliases: Mapping[str, str]) -> str:
     role = _text(entry, "role", where)
-    if openai and role == "developer":
-        role = "system"
-    if role not in ROLES:
+    if (role := aliases.get(role, role)) not in ROLES:
         raise InvalidInputError(f"{where}.role is {role!r}; use one of {', '.join(ROLES)}")
+    return role
 
-    content = entry.get("content")
-    if isinstance(content, list | tuple) and (role == "user" or openai):
-        parts = tuple(
-            _part(part, f"{where}.content[{index}]", role, allow_paths)
-            for index, part in enumerate(content)
-        )
+
+def _parts(content: Sequence[Any], where: str, allow_paths: bool) -> tuple[str | Media, ...]:
+    return tuple(
+        _part(part, f"{where}.content[{index}]", allow_paths) for index, part in enumerate(content)
+    )
+
+
+def _ailia_message(entry: Mapping[str, Any], where: str, allow_paths: bool) -> Message:
+    role, content = _role(entry, where, {}), entry.get("content")
+    if isinstance(content, list | tuple) and role == "user":
+        parts = _parts(content, where, allow_paths)
     else:
         parts = (_text(entry, "content", where, required=role == "tool"),)
 
     if role == "assistant":
         reasoning = _text(entry, "reasoning_content", where, required=False)
-        return Message(role, parts, reasoning, _calls(entry, where))
+        return Message(role, parts, reasoning, _ailia_calls(entry, where))
     if role == "tool":
         return Message(role, parts, tool_call_id=_name(entry, "tool_call_id", where))
     # Only the system text is the application's own; it may spell tokens such as <|think|>.
     return Message(role, parts, parse_special=role == "system")
 
 
-def _calls(entry: Mapping[str, Any], owner: str) -> tuple[ToolCall, ...]:
+def _ailia_calls(entry: Mapping[str, Any], owner: str) -> tuple[ToolCall, ...]:
     calls: dict[str, ToolCall] = {}
     for index, item in enumerate(field(entry, "tool_calls", list, owner, required=False) or ()):
         where = f"{owner}.tool_calls[{index}]"
@@ -118,14 +140,59 @@ def _calls(entry: Mapping[str, Any], owner: str) -> tuple[ToolCall, ...]:
     return tuple(calls.values())
 
 
-def _part(part: Any, where: str, role: str, allow_paths: bool) -> str | Media:
+def _openai_message(entry: Any, where: str, allow_paths: bool) -> Message:
+    """Pairing results with calls, and reading arguments, is left to the renderer."""
+    entry = well_formed(dict(_object(entry, where)))
+
+    def text(key: str) -> str:
+        return _text(entry, key, where, required=False)
+
+    role, content = _role(entry, where, _OPENAI_ROLES), entry.get("content")
+    listed = isinstance(content, list | tuple)
+    given = _parts(content, where, allow_paths) if listed else [text("content")]
+    parts: list[str | Media] = []
+    if role == "user" and text("name"):  # no template has a place for it
+        parts.append(f"{text('name')}: ")
+    given = [part for part in (*given, text("refusal")) if part != ""]
+    for is_text, group in itertools.groupby(given, lambda part: isinstance(part, str)):
+        run: list[Any] = list(group)
+        parts += ["\n".join(run)] if is_text else run
+
+    if role == "assistant":
+        reasoning = text("reasoning_content") or text("reasoning")
+        return Message(role, tuple(parts), reasoning, _openai_calls(entry, where))
+    if role == "tool":
+        return Message(role, tuple(parts), tool_call_id=text("tool_call_id"), name=text("name"))
+    return Message(role, tuple(parts), parse_special=role == "system")
+
+
+def _openai_calls(entry: Mapping[str, Any], owner: str) -> tuple[ToolCall, ...]:
+    calls = []
+    for index, item in enumerate(field(entry, "tool_calls", list, owner, required=False) or ()):
+        where = f"{owner}.tool_calls[{index}]"
+        kind = _text(_object(item, where), "type", where, required=False) or "function"
+        if kind not in ("function", "custom"):
+            raise InvalidInputError(f"{where}.type must be 'function' or 'custom', not {kind!r}")
+        call_id, body = _text(item, "id", where, required=False), field(item, kind, Mapping, where)
+        arguments = body.get("arguments") if kind == "function" else {"input": body.get("input")}
+        calls.append(_openai_call(call_id, body, arguments, f"{where}.{kind}"))
+    if old := field(entry, "function_call", Mapping, owner, required=False):
+        calls.append(_openai_call("", old, old.get("arguments"), f"{owner}.function_call"))
+    return tuple(calls)
+
+
+def _openai_call(call_id: str, body: Mapping[str, Any], arguments: Any, where: str) -> ToolCall:
+    if not isinstance(arguments, str):
+        arguments = json.dumps(plain_json(arguments, f"{where}.arguments"), ensure_ascii=False)
+    return ToolCall(call_id, _name(body, "name", where), arguments)
+
+
+def _part(part: Any, where: str, allow_paths: bool) -> str | Media:
     kind = _text(_object(part, where), "type", where)
     if kind == "text":
         return _text(part, "text", where)
     if kind not in ("image", "audio"):
         raise InvalidInputError(f"{where}.type is {kind!r}; use text, image or audio")
-    if role != "user":
-        raise InvalidInputError(f"{where}: only a user message can hold {kind}")
     source = _media_source(part, where, allow_paths)
     try:
         return open_media(kind, source)

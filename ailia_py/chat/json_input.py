@@ -7,7 +7,15 @@ from typing import Any
 
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["MAX_DEPTH", "checked_text", "field", "kind_of", "load_json", "plain_json"]
+__all__ = [
+    "MAX_DEPTH",
+    "checked_text",
+    "field",
+    "kind_of",
+    "load_json",
+    "plain_json",
+    "well_formed",
+]
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
@@ -38,6 +46,19 @@ def checked_text(text: str, where: str) -> str:
         return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le")
     except UnicodeDecodeError:
         raise InvalidInputError(f"{where} holds a lone surrogate, which is not text") from None
+
+
+def well_formed(value: Any, depth: int = 0) -> Any:
+    """A copy of JSON with U+FFFD for each half of a surrogate pair, which JavaScript cuts leave."""
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    if depth > MAX_DEPTH:  # refused by whatever reads it
+        return value
+    if isinstance(value, list):
+        return [well_formed(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {well_formed(key): well_formed(item, depth + 1) for key, item in value.items()}
+    return value
 
 
 def field(owner: Mapping[str, Any], key: str, kind: type, where: str, required: bool = True) -> Any:

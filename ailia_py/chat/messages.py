@@ -23,7 +23,7 @@ _MEDIA_MARKER = re.compile("<__media__>|<__image__>")
 class ToolCall:
     id: str
     name: str
-    arguments: str  # one JSON object
+    arguments: str  # one JSON object, unless the call was cut off
 
     def to_json(self) -> dict[str, Any]:
         function = {"name": self.name, "arguments": self.arguments}
@@ -40,6 +40,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     parse_special: bool = False  # whether spellings such as <turn|> in the text become tokens
+    name: str = ""  # of a result's function, for when the history has lost the call
 
     @property
     def text(self) -> str:

@@ -32,3 +32,4 @@ class Prompt:
     thinking: bool = False
     in_thought: bool = False  # the template has already opened a thought
     raw: bool = False  # made without the template, so its reply is all content
+    continued: str = ""  # the assistant's text that ends the prompt, for the reply to go on from

@@ -1,7 +1,7 @@
 """One of a request's replies, as OpenAI's deltas and finish reasons."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ailia_py.chat import Constraint, Content, Event, Prompt, ReplyParser
@@ -37,6 +37,7 @@ class Choice:
 
     finish: FinishReason | None = None
     _reader: ReplyReader | None = None
+    skip_special_tokens: bool = field(default=True, kw_only=True)
 
     @property
     def usage(self) -> Usage:
@@ -59,7 +60,9 @@ class Choice:
     def read(self, generation: Generation) -> list[Delta]:
         """A delta for each event that `generation` has added since the last call."""
         if self._reader is None:
-            self._reader = ReplyReader(generation, self.parser, self.stops)
+            self._reader = ReplyReader(
+                generation, self.parser, self.stops, self.skip_special_tokens
+            )
         deltas = []
         for _, events, scored, finish in self._reader.poll():
             for event in events:

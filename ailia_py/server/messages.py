@@ -31,10 +31,6 @@ def read_messages(messages: Sequence[ChatMessage]) -> list[Message]:
 
 def _entry(message: ChatMessage, where: str) -> dict[str, Any]:
     parts = [_part(part, f"{where}.content[{index}]") for index, part in enumerate(message.content)]
-    if message.refusal:
-        parts.append({"type": "text", "text": message.refusal})
-    if message.name and message.role == "user":  # no template has a place for it
-        parts.insert(0, {"type": "text", "text": f"{message.name}: "})
     return dict(message) | {"content": parts}
 
 

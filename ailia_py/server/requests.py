@@ -78,7 +78,7 @@ class Part(_Object):
 
 
 class ChatMessage(_Object):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
         list[Part],
         Field(fail_fast=True),
@@ -86,10 +86,11 @@ class ChatMessage(_Object):
     ] = []
     name: str | None = None
     refusal: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
-    function_call: None = None
+    function_call: dict[str, Any] | None = None
     audio: None = None
 
     @model_validator(mode="before")
@@ -121,13 +122,14 @@ class Request(_Object):
     ] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    seed: int | None = None
+    seed: int | None = Field(None, description="-1 and 4294967295 ask for a random one.")
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=0, lt=1 << 31)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[_TokenId, _Bias] = Field({}, max_length=MAX_BIASES)
+    skip_special_tokens: bool = Field(True, description="False spells them out in the content.")
     user: Any = None
 
 
@@ -150,6 +152,8 @@ class ChatRequest(Request):
     )
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    continue_final_message: bool = Field(False, description="Go on with the assistant's message.")
+    add_generation_prompt: bool = Field(True, description="False continues that message too.")
 
     # Only the value that changes nothing is taken.
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)

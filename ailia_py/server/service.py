@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ailia_py.chat import Constraint, Prompt, parse_response_format, parse_tools
+from ailia_py.chat.json_input import well_formed
 from ailia_py.engine import Engine, Sampling
 from ailia_py.engine.stop_strings import StopFilter
 from ailia_py.errors import ContextFullError
@@ -23,6 +24,7 @@ COMPLETION_URL = "/v1/completions"
 MAX_BODY_BYTES = 64 << 20
 
 _SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty"}
+_RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # as in llama.cpp
 _NEVER = -1e30  # as a logit bias
 
 
@@ -61,9 +63,9 @@ class Service:
     def job(self, url: str, body: Any) -> Job:
         """The job for the parsed JSON `body` sent to `url`. Pass what it raises to `api_error`."""
         if url == CHAT_URL:
-            return self._chat(ChatRequest.model_validate(body))
+            return self._chat(ChatRequest.model_validate(well_formed(body)))
         if url == COMPLETION_URL:
-            return self._completion(CompletionRequest.model_validate(body))
+            return self._completion(CompletionRequest.model_validate(well_formed(body)))
         raise ApiError(f"url must be {CHAT_URL} or {COMPLETION_URL}", "url", status=404)
 
     def _chat(self, request: ChatRequest) -> Job:
@@ -75,13 +77,22 @@ class Service:
             chat.check_tools(tools)
         with blaming("response_format"):
             answer = parse_response_format(request.response_format)
+        continuing = request.continue_final_message or not request.add_generation_prompt
         with blaming("messages"):
             messages = read_messages(request.messages)
             self._check_length(sum(len(message.text) for message in messages))
-            prompt = self.engine.prompt(messages, tools, thinking)
+            prompt = chat.prompt(
+                messages,
+                tools,
+                thinking,
+                None if (projector := self.engine.projector) is None else projector.layout,
+                tool_choice=request.tool_choice,
+                response_format=answer,
+                continue_final_message=continuing,
+            )
         sampling = self._checked_sampling(request, prompt, "messages")
         opener = chat.format.marker_ids.get(chat.format.call[0])
-        if not tools and opener is not None:  # a client that offers no tool can take no call
+        if not prompt.tools and opener is not None:  # a client that offers no tool can take no call
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, opener: _NEVER})
         choices = []
         for index in range(request.n):
@@ -133,6 +144,8 @@ class Service:
 
     def _checked_sampling(self, request: Request, prompt: Prompt, field: str) -> Sampling:
         given = request.model_dump(include={"seed", *_SAMPLING_FIELDS}, exclude_none=True)
+        if request.seed in _RANDOM_SEEDS:
+            given["seed"] = None
         bias = {int(token): value for token, value in request.logit_bias.items()}
         sampling = replace(self._sampling, logit_bias=bias, **given)
         with blaming(field):
@@ -152,4 +165,5 @@ class Service:
         if sampling.seed is not None:  # each choice has a stream that no other seed gives
             sampling = replace(sampling, seed=sampling.seed % 2**64 + (index % request.n << 64))
         parser = self.engine.chat.parser(prompt)
-        return Choice(index, prompt, sampling, parser, StopFilter(request.stop), constraint)
+        stops, skip = StopFilter(request.stop), request.skip_special_tokens
+        return Choice(index, prompt, sampling, parser, stops, constraint, skip_special_tokens=skip)

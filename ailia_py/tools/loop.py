@@ -81,7 +81,7 @@ def run_tools(
     tools = _Tools(_by_name(functions), approve, deadline, call_timeout, max_result_length)
     definitions = parse_tools([function.definition for function in tools.functions.values()])
     given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    turns, history = messages_from_json(given), [dict(message) for message in given]
+    turns, history = messages_from_json(given, openai=True), [dict(each) for each in given]
     engine, run_id = _engine_of(model), secrets.token_hex() if run_id is None else run_id
 
     def append(message: Message) -> None:

@@ -134,7 +134,7 @@ def test_the_switches_for_a_server(tmp_path):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     history = [{"role": "developer", "content": parts}, calling(call()), result(parts)]
     system, _, answer = messages_from_json(history, openai=True)
-    assert (system.role, system.text, answer.text) == ("system", "ab", "ab")
+    assert (system.role, system.text, answer.text) == ("system", "a\nb", "a\nb")
 
 
 KEYS = st.sampled_from(["role", "content", "type", "text", "tool_calls", "function", "id", "data"])

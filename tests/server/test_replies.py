@@ -71,7 +71,7 @@ def test_only_a_seed_repeats_an_answer(llama):
     def answer(**fields):
         return text_of(llama.chat(temperature=2, max_tokens=12, **fields))
 
-    assert answer(seed=-1) == answer(seed=-1) != answer(seed=1)
+    assert answer(seed=-2) == answer(seed=-2) != answer(seed=1)
     assert len({answer() for _ in range(3)}) > 1
 
 
@@ -172,13 +172,13 @@ def test_thinking(gemma):
 
 def test_messages_as_clients_write_them(llama):
     def parts(text):
-        return [{"type": "text", "text": text[:2]}, {"type": "text", "text": text[2:]}]
+        return [{"type": "text", "text": word} for word in text.split()]
 
     def answer(*messages):
         reply = llama.chat(list(messages), temperature=0, max_tokens=8, store=False, user="u")
         return text_of(reply), reply.usage.prompt_tokens
 
-    said = [("system", "Be brief"), ("user", "Ann: Hi"), ("assistant", "No."), ("assistant", "")]
+    said = [("system", "Be\nbrief"), ("user", "Ann: Hi"), ("assistant", "No."), ("assistant", "")]
     assert answer(*({"role": role, "content": text} for role, text in said)) == answer(
         {"role": "developer", "content": parts("Be brief")},
         {"role": "user", "name": "Ann", "content": parts("Hi")},

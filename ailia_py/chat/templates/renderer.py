@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat.formats import ReplyFormat, Turn
-from ailia_py.chat.json_input import load_json
+from ailia_py.chat.json_input import load_json, well_formed
 from ailia_py.chat.messages import Message
+from ailia_py.chat.templates.adaptations import AFTER_FORMAT, BEFORE_FORMAT, paragraphs, user_turn
+from ailia_py.chat.templates.fitting import Adaptations, Fitter
+from ailia_py.chat.templates.pairing import pair_results
 from ailia_py.chat.templates.shield import Shield, new_mark
 from ailia_py.chat.templates.template import Template
 from ailia_py.chat.tools import Tool
@@ -35,7 +39,9 @@ class Renderer:
         )
         special = tokenizer.added_ids | tokenizer.stop_ids
         self.shield = Shield(tokenizer.tokens[token] for token in special)
-        self._media_mark = new_mark()
+        self._media_mark, self._end_mark = new_mark(), new_mark()
+        # Templates often take another path when there are tools.
+        self._fitters = {tools: Fitter(self._write, tools) for tools in (False, True)}
 
         # What the template can take is found by trying it.
         a, b = new_mark(), new_mark()
@@ -44,8 +50,6 @@ class Renderer:
             self._no_tools = []  # Hermes loops over the tools without asking if there are any
         as_string, as_parts = self._try(("user", a)), self._try(("user", [_text_part(a)]))
         self._takes_strings = a in as_string or a not in as_parts
-        said = (lambda text: text) if self._takes_strings else (lambda text: [_text_part(text)])
-        self._takes_system = a in self._try(("system", said(a)), ("user", said(b)))
         shown = self._try(("user", [_text_part(a), {"type": "image"}, _text_part(b)]))
         between = re.search(f"{a}(.+){b}", shown, re.DOTALL)
         typed = between and "'type'" not in between[1] and format.typed_media
@@ -55,7 +59,19 @@ class Renderer:
             rf"(?:{re.escape(self._placeholder)})?{self._media_mark}[ia](\d+)[ia]"
         )
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        thinking: bool,
+        note: str = "",
+        continuing: bool = False,
+    ) -> str:
+        """The prompt, with all the text of `messages`.
+
+        `note` ends the last user turn, so that all before it stays a prefix of other prompts.
+        When `continuing`, the prompt ends with the last message's text.
+        """
         length = sum(
             len(message.text)
             + len(message.reasoning)
@@ -64,12 +80,39 @@ class Renderer:
         )
         if length > MAX_TEXT_LENGTH:
             raise InvalidInputError(f"the messages hold more than {MAX_TEXT_LENGTH:,} characters")
-        turns = _results_in_call_order(self._turns(messages))
+        turns = pair_results(self._turns(messages))
+        last = turns.pop() if continuing else None
+        if note:
+            questions = [turn for turn in turns if turn["role"] == "user"]
+            if not questions:
+                turns += (questions := [user_turn()])
+            questions[-1]["content"] = paragraphs(
+                [questions[-1]["content"], self.shield.text(note)]
+            )
+
+        fitter = self._fitters[bool(tools)]
+        if last is not None:
+            whole = [*turns, last | {"content": last["content"] + self._end_mark}]
+            if (chosen := fitter.fit(whole, continuing=True)) is not None:
+                text = self._write(whole, chosen, tools, thinking)
+                if self._end_mark not in text:
+                    raise InvalidInputError("the chat template drops the last message's text")
+                return text.partition(self._end_mark)[0]
+            # The template writes no assistant turn, so the text follows its opening of a reply.
+            turns, thinking = turns or [user_turn()], False
+        if (chosen := fitter.fit(turns)) is None:
+            raise InvalidInputError("the chat template drops some of these messages")
+        return self._write(turns, chosen, tools, thinking) + (last["content"] if last else "")
+
+    def _write(
+        self, turns: list[Turn], chosen: Adaptations, tools: Sequence[Tool], thinking: bool = False
+    ) -> str:
+        for adaptation in filter(chosen.__contains__, BEFORE_FORMAT):
+            turns = adaptation(turns)
         turns, declarations = self._format.adapt(turns, tools, self.shield)
-        if not self._takes_system:
-            turns = _fold_system(turns)
-        for turn in turns:
-            turn["content"] = self._content(turn["content"])
+        for adaptation in filter(chosen.__contains__, AFTER_FORMAT):
+            turns = adaptation(turns)
+        turns = [turn | {"content": self._content(turn)} | _thought(turn) for turn in turns]
         text = self._format.repair(self._run(turns, declarations, thinking), thinking)
         return text.lstrip() if self._bos and text.lstrip().startswith(self._bos) else text
 
@@ -93,7 +136,6 @@ class Renderer:
     def _turns(self, messages: Sequence[Message]) -> Iterator[Turn]:
         """The history as transformers would hand it to a template, each content one string."""
         shield, numbers = self.shield, itertools.count()
-        names: dict[str, str] = {}
         for message in messages:
             pieces = []
             for is_text, run in itertools.groupby(message.parts, lambda x: isinstance(x, str)):
@@ -108,19 +150,19 @@ class Renderer:
             if message.reasoning:
                 turn["reasoning_content"] = shield.text(message.reasoning)
             if message.tool_calls:
-                names = {call.id: call.name for call in message.tool_calls}
                 calls = [call.to_json() for call in message.tool_calls]
                 for function in (call["function"] for call in calls):
-                    function["arguments"] = load_json(function["arguments"], "a call's arguments")
+                    function["arguments"] = _arguments(function["arguments"])
                 turn["tool_calls"] = shield.json(calls)
-            if message.tool_call_id is not None:
-                turn["tool_call_id"] = shield.text(message.tool_call_id)
-                turn["name"] = shield.text(names.get(message.tool_call_id, "unknown"))
+            if message.role == "tool":
+                turn["tool_call_id"] = shield.text(message.tool_call_id or "")
+                turn["name"] = shield.text(message.name)
             yield turn
 
-    def _content(self, text: str) -> str | list[dict[str, str]]:
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
         """Typed parts where the template needs them, or words a turn differently for an image."""
-        first, *rest = self._image_mark.split(text) if self._placeholder else [text]
+        text, typed = turn["content"], self._placeholder and turn["role"] == "user"
+        first, *rest = self._image_mark.split(text) if typed else [text]
         if self._takes_strings and not rest:
             return text
         parts = [_text_part(first)] if first or not rest else []
@@ -133,30 +175,16 @@ def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def _results_in_call_order(turns: Iterator[Turn]) -> list[Turn]:
-    """Most templates show no ids, so the model pairs calls and results by position."""
-    ordered: list[Turn] = []
-    for is_result, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls", ()) if is_result and ordered else ()
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda turn: places.get(turn.get("tool_call_id"), 0))
-    return ordered
+def _thought(turn: Turn) -> dict[str, str]:
+    """Templates differ in the key that they read it from."""
+    thought = turn.get("reasoning_content")
+    return dict.fromkeys(("reasoning", "thinking"), thought) if thought else {}
 
 
-def _fold_system(turns: list[Turn]) -> list[Turn]:
-    """Put each system text in front of the user turn that follows it."""
-    folded: list[Turn] = []
-    held: list[str] = []
-    for turn in turns:
-        if turn["role"] == "system":
-            held += [turn["content"]] if turn["content"] else []
-            continue
-        if held and turn["role"] == "user":
-            turn = turn | {"content": "\n\n".join([*held, turn["content"]])}
-        elif held:
-            folded.append({"role": "user", "content": "\n\n".join(held)})
-        held = []
-        folded.append(turn)
-    if held or not folded:
-        folded.append({"role": "user", "content": "\n\n".join(held)})
-    return folded
+def _arguments(text: str) -> dict[str, Any]:
+    """Templates want an object. Other text, such as a call that was cut off, is shown as it is."""
+    with contextlib.suppress(InvalidInputError):
+        value = well_formed(load_json(text.strip() or "null", "arguments"))
+        if value is None or isinstance(value, dict):
+            return value or {}
+    return {"invalid_arguments": text}

@@ -79,7 +79,7 @@ class Exchange(Response):
 
     def _prepare(self, body: bytes) -> Job:
         try:
-            text = body.decode()
+            text = body.decode(errors="surrogatepass")
         except UnicodeDecodeError as error:
             raise ApiError(f"the body is not UTF-8: {error}") from None
         return self._state.service.job(self._url, load_json(text, "the body"))
