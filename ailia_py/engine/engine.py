@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -101,14 +102,18 @@ class Engine:
             self._scheduler.drafter = Drafter(assistant, n_draft)
 
     def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        thinking: bool = False,
+        **options: Any,
     ) -> Prompt:
         """Render and tokenize `messages`, offering `tools`, with `thinking` on or off.
 
-        It runs no module, so it does not wait for its turn.
+        `options` go to `ChatFormat.prompt`. It runs no module, so it does not wait for its turn.
         """
         layout = None if (projector := self.projector) is None else projector.layout
-        return self.chat.prompt(messages, tools, thinking, layout)
+        return self.chat.prompt(messages, tools, thinking, layout, **options)
 
     def check(self, prompt: Prompt, sampling: Sampling) -> None:
         """Raise what `submit` would raise for `prompt` and `sampling` before it encodes media."""

@@ -81,11 +81,10 @@ class Service:
         with blaming("messages"):
             messages = read_messages(request.messages)
             self._check_length(sum(len(message.text) for message in messages))
-            prompt = chat.prompt(
+            prompt = self.engine.prompt(
                 messages,
                 tools,
                 thinking,
-                None if (projector := self.engine.projector) is None else projector.layout,
                 tool_choice=request.tool_choice,
                 response_format=answer,
                 continue_final_message=continuing,
