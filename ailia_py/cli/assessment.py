@@ -3,19 +3,15 @@
 import math
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
 from ailia_kernels import FORMATS
 from ailia_kernels.reference import FLOAT_TYPES
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import AiliaError, UnsupportedError
 from ailia_py.models import ARCHITECTURES, read_config
 from ailia_py.models.config import Hyperparameters
+from ailia_py.models.dry_run import DryRun
 from ailia_py.models.gemma4 import read_layers
-from ailia_py.models.layers import PackedEmbedding
 from ailia_py.models.state import RecurrentState
-from ailia_py.models.weights import Shape, Weights
 from ailia_py.projectors import Projector
 
 __all__ = ["Assessment", "assess"]
@@ -32,30 +28,8 @@ class Assessment:
     state_bytes_per_sequence: int = 0  # of the recurrent layers
 
 
-@dataclass(frozen=True)
-class _DryRun(Weights):
-    """Checks and lists the tensors that a model asks for, and reads none."""
-
-    used: set[TensorInfo] = field(default_factory=set)
-    mapped: set[TensorInfo] = field(default_factory=set)
-
-    def info(self, name: str, shape: Shape | None = None) -> TensorInfo:
-        info = super().info(name, shape)
-        self.used.add(self.file.tensors[info.name])  # `info` may be a part of it
-        return info
-
-    def tensor(
-        self, name: str, dtype: torch.dtype | None = None, shape: Shape | None = None
-    ) -> Tensor:
-        return torch.ones(()).expand(self.info(name, shape).shape)
-
-    def mapped_table(self, name: str, shape: Shape) -> PackedEmbedding:
-        self.mapped.add(self.info(f"{name}.weight", shape))
-        return super().mapped_table(name, shape)
-
-
 def assess(file: GGUFFile) -> Assessment:
-    found, weights = Assessment(), _DryRun(file, "float32", torch.device("cpu"))
+    found, weights = Assessment(), DryRun.of(file)
     try:
         _dry_run(weights, found)
     except AiliaError as error:
@@ -70,7 +44,7 @@ def assess(file: GGUFFile) -> Assessment:
     return found
 
 
-def _dry_run(weights: _DryRun, found: Assessment) -> None:
+def _dry_run(weights: DryRun, found: Assessment) -> None:
     file = weights.file
     architecture = str(file.require("general.architecture"))
     if architecture == "clip":

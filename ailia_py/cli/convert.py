@@ -49,10 +49,17 @@ def command(
     mmproj_type: Annotated[str, Option(metavar="TYPE", help="The projector's type.")] = "F16",
 ) -> None:
     """Convert safetensors weights to GGUF, or requantize a GGUF file."""
-    from ailia_loaders.convert import check_type, convert, convert_projector, has_projector
+    from ailia_loaders.convert import (
+        check_model,
+        check_projector,
+        check_type,
+        convert,
+        convert_projector,
+        has_projector,
+    )
     from ailia_loaders.convert.requantizing import KEEP
     from ailia_loaders.hub.model_folder import MissingFileError
-    from ailia_loaders.hub.sources import resolve_checkpoint
+    from ailia_loaders.hub.sources import names_gguf, resolve_checkpoint
 
     # What can be refused at once is refused before gigabytes are downloaded.
     patterns = _patterns(tensor_type or [])
@@ -62,11 +69,15 @@ def command(
     if mmproj and mmproj.resolve() == output.resolve():
         raise InvalidInputError(f"the model and its projector cannot both be written to {output}")
 
+    def check(folder: Path) -> None:
+        check_model(folder)
+        if mmproj and has_projector(folder):
+            check_projector(folder)
+
     folder = None
-    names_type = ":" in source and not local_path(source).exists()
-    if not names_type:
+    if not (names_type := names_gguf(source)):
         with suppress(InvalidInputError, MissingFileError):  # a GGUF file, or a folder of them
-            folder = resolve_checkpoint(source)
+            folder = resolve_checkpoint(source, check)
     if folder is None:
         type = type or (KEEP if names_type else _DEFAULT_TYPE)
         _requantize(source, output, type, patterns, mmproj, mmproj_type)
@@ -104,13 +115,17 @@ def _requantize(
     from ailia_loaders.hub.sources import find_projector, resolve_model
     from ailia_py.models import ARCHITECTURES
 
-    file = GGUFFile(resolve_model(source))
-    architecture = str(file.require("general.architecture"))
-    if type.upper() != KEEP and architecture not in (*ARCHITECTURES, "clip", "gemma4-assistant"):
-        raise UnsupportedError(
-            f"which tensors of the architecture {architecture!r:.60} may be quantized is unknown; "
-            f"name them with --type {KEEP} and --tensor-type"
-        )
+    known = (*ARCHITECTURES, "clip", "gemma4-assistant")
+
+    def check(file: GGUFFile) -> None:
+        architecture = str(file.require("general.architecture"))
+        if type.upper() != KEEP and architecture not in known:
+            raise UnsupportedError(
+                f"which tensors of the architecture {architecture!r:.60} may be quantized is "
+                f"unknown; name them with --type {KEEP} and --tensor-type"
+            )
+
+    check(file := GGUFFile(resolve_model(source, check)))
     projector = find_projector(source) if mmproj else None
     if mmproj and not projector:
         raise InvalidInputError(

@@ -27,7 +27,7 @@ __all__ = ["SAMPLING_OPTIONS", "SOURCE_HELP", "ModelOptions", "local_path", "wit
 
 Command = Callable[..., None]
 
-SOURCE_HELP = "A GGUF file, `owner/repo:TYPE` on the hub, or a safetensors repository or folder."
+SOURCE_HELP = "A GGUF file, a safetensors folder, or `owner/repo:TYPE` or a link on the hub."
 SAMPLING_OPTIONS = (
     "temperature",
     "top_k",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ailia_loaders.gguf.file import GGUFFile
-from ailia_loaders.hub.sources import resolve_model
+from ailia_loaders.hub.sources import resolve_assistant
 from ailia_py.chat import ChatFormat, Constraint, Message, Prompt, Tool
 from ailia_py.errors import ContextFullError, InvalidInputError, StateError
 from ailia_py.models import Decoder
@@ -97,8 +97,9 @@ class Engine:
                 raise StateError("an MTP assistant is already open")
             if n_draft < 1:
                 raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
+            file = GGUFFile(resolve_assistant(source))
             with using_threads(self.threads), torch.inference_mode(False):
-                assistant = Gemma4Assistant(GGUFFile(resolve_model(source)), self.model).eval()
+                assistant = Gemma4Assistant(file, self.model).eval()
             self._scheduler.drafter = Drafter(assistant, n_draft)
 
     def prompt(

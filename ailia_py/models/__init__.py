@@ -10,6 +10,7 @@ from ailia_py.errors import BrokenFileError, UnsupportedError
 
 from .config import Config, Hyperparameters
 from .decoder import Decoder
+from .dry_run import DryRun
 from .gemma2 import Gemma2
 from .gemma3 import Gemma3
 from .gemma4 import Gemma4
@@ -28,6 +29,7 @@ __all__ = [
     "Decoder",
     "ForwardContext",
     "Step",
+    "check_loadable",
     "load_model",
     "read_config",
     "read_model",
@@ -66,6 +68,11 @@ def read_config(file: GGUFFile) -> Config:
     return _architecture(file).read_config(Hyperparameters(file))
 
 
+def check_loadable(file: GGUFFile) -> None:
+    """Raise what loading `file` would, as far as its header tells. Reads no weight."""
+    _architecture(file)(Hyperparameters(file), DryRun.of(file))
+
+
 def read_model(
     file: GGUFFile, device: str | torch.device | None = None, weights: WeightMode = "packed"
 ) -> Decoder:
@@ -93,4 +100,4 @@ def load_model(
     With no `device`, CUDA is used where it is present and the model fits.
     `weights` that are "packed" stay quantized; "float32" and "bfloat16" become `nn.Linear`s.
     """
-    return read_model(GGUFFile(resolve_model(source)), device, weights)
+    return read_model(GGUFFile(resolve_model(source, check_loadable)), device, weights)

@@ -1,15 +1,8 @@
-"""The hub is a small local HTTP server, which the real huggingface_hub talks to."""
-
-import hashlib
-import json
 import os
 import shutil
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -22,8 +15,8 @@ from ailia_loaders.hub.sources import (
     resolve_model,
     resolve_projector,
 )
+from support.hub import REPOSITORY, downloaded
 
-REPOSITORY = "owner/model"
 GGUF_NAMES = [
     *("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "MTP/m-Q4_K_M.gguf", "m-Q4_K.gguf", "m-Q4_0.gguf"),
     *("m-Q4_0_4_4.gguf", "m.f16.gguf", "m-BF16.gguf", "imatrix.gguf", "README.md"),
@@ -43,59 +36,9 @@ CLUTTER = dict.fromkeys(
 )
 
 
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
-        name = path.removeprefix(f"/{REPOSITORY}/resolve/{hub.revision}/")
-        status, body, headers = 200, "", {"X-Repo-Commit": hub.revision}
-        if hub.failure:
-            status, headers["X-Error-Code"] = hub.failure
-        elif path == f"/api/models/{REPOSITORY}":
-            siblings = [{"rfilename": name} for name in hub.files]
-            body = json.dumps({"id": REPOSITORY, "sha": hub.revision, "siblings": siblings})
-        elif name in hub.files:
-            body = hub.files[name]
-            headers["ETag"] = hashlib.sha1(body.encode()).hexdigest()
-        else:
-            status, headers["X-Error-Code"] = 404, "RepoNotFound"
-        self.send_response(status)
-        if name == hub.cut_off and self.command == "GET":
-            body = body[:3]
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
-    server.files = {name: name for name in GGUF_NAMES}
-    server.revision, server.requests, server.failure, server.cut_off = "1" * 40, [], None, None
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    settings = {
-        "ENDPOINT": endpoint,
-        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("AILIA_PY_CACHE", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+def _files(hub):
+    hub.hold(*GGUF_NAMES)
 
 
 @pytest.fixture
@@ -110,7 +53,9 @@ def conversions(monkeypatch):
         output.write_text(f"{(folder / 'a.safetensors').read_text()} as {type}")
 
     monkeypatch.setattr(convert, "convert", write)
+    monkeypatch.setattr(convert, "check_model", lambda folder: None)
     monkeypatch.setattr(convert, "convert_projector", write)
+    monkeypatch.setattr(convert, "check_projector", lambda folder: None)
     return calls
 
 
@@ -119,10 +64,6 @@ def write_folder(folder, files):
     for name, text in files.items():
         (folder / name).write_text(text)
     return folder
-
-
-def downloaded():
-    return {path.name for path in Path("hub").glob("*/snapshots/**/*") if path.is_file()}
 
 
 def test_a_local_file_in_every_spelling(tmp_path, monkeypatch):

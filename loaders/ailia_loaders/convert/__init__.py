@@ -21,12 +21,16 @@ from ailia_loaders.convert import (
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
 from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
 from ailia_loaders.convert.requantizing import TensorTypes, override_types, requantize
+from ailia_loaders.convert.weightless import WeightlessCheckpoint
 from ailia_loaders.convert.writer import TensorSource, write_gguf
 from ailia_loaders.errors import UnsupportedError
 
 __all__ = [
     "FILE_TYPES",
+    "VERSION",
     "TensorSource",
+    "check_model",
+    "check_projector",
     "check_type",
     "choose_types",
     "convert",
@@ -35,6 +39,9 @@ __all__ = [
     "requantize",
     "write_gguf",
 ]
+
+# Raise it when a converter writes something else than before: cached conversions are made again.
+VERSION = 2
 
 StrPath = str | os.PathLike[str]
 Converter = Callable[[Checkpoint], Conversion]
@@ -98,6 +105,21 @@ def has_projector(source_folder: StrPath) -> bool:
     """Whether the checkpoint has an image or audio encoder. Reads config.json alone."""
     config = read_json(Path(source_folder) / "config.json")
     return any(config.get(key) is not None for key in ("vision_config", "audio_config"))
+
+
+def check_model(source_folder: StrPath) -> None:
+    """Refuses what `convert` does not support. Reads the settings and the tokenizer, no weights."""
+    _rehearse(MODELS, Path(source_folder), "model")
+
+
+def check_projector(source_folder: StrPath) -> None:
+    """Refuses what `convert_projector` does not support. Reads the settings, and no weights."""
+    _rehearse(PROJECTORS, Path(source_folder), "projector")
+
+
+def _rehearse(table: dict[str, Converter], folder: Path, what: str) -> None:
+    checkpoint = WeightlessCheckpoint(folder)
+    _converter(table, checkpoint, what)(checkpoint)
 
 
 def _converter(table: dict[str, Converter], checkpoint: Checkpoint, what: str) -> Converter:

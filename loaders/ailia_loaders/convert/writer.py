@@ -18,6 +18,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from ailia_kernels.formats.quantize import quantize
 from ailia_loaders.errors import BrokenFileError, FileAccessError, InvalidInputError
+from ailia_loaders.termination import unwinding_on_termination
 
 __all__ = ["TensorSource", "replacing", "write_gguf"]
 
@@ -137,11 +138,12 @@ def replacing(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
                 raise InvalidInputError(f"the output {path} is one of the input files")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-        try:
-            yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with unwinding_on_termination():
+            try:
+                yield partial
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
     except FileAccessError:
         raise  # an input could not be read, and the message says which
     except OSError as error:

@@ -2,38 +2,61 @@
 
 import hashlib
 import os
-import re
-import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ailia_kernels.cache_folder import cache_folder
 from ailia_loaders.errors import AiliaError, FileAccessError, InvalidInputError
-from ailia_loaders.hub.model_folder import DEFAULT_TYPE, MissingFileError, ModelFolder
+from ailia_loaders.hub.address import Address, parse_address
+from ailia_loaders.hub.model_folder import (
+    DEFAULT_TYPE,
+    NAMED_TEMPLATES,
+    HeaderCheck,
+    MissingFileError,
+    ModelFolder,
+)
 
-__all__ = ["Source", "find_projector", "resolve_checkpoint", "resolve_model", "resolve_projector"]
+__all__ = [
+    "Source",
+    "find_projector",
+    "names_gguf",
+    "resolve_assistant",
+    "resolve_checkpoint",
+    "resolve_model",
+    "resolve_projector",
+]
 
 Source = str | os.PathLike[str]
 Result = TypeVar("Result")
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".qnn", ".bin")
 
-
-def resolve_model(source: Source) -> Path:
+def resolve_model(source: Source, check: HeaderCheck | None = None) -> Path:
     """The model's GGUF file, downloaded or converted first if need be.
 
-    `source` is a GGUF file, or a folder or "owner/repo" with an optional ":TYPE" or ":file.gguf".
+    `source` is a GGUF file, a folder, "owner/repo" with an optional "@revision", or a link to the
+    hub; all but a file may end in ":TYPE" or ":file.gguf". `check` is given a GGUF on the hub
+    before its weights are downloaded, and may refuse it.
     """
-    return _resolve(source, _model_in, of_file=lambda path: path)
+    return _resolve_gguf(source, partial(_model_in, check), of_file=lambda path: path)
+
+
+def resolve_assistant(source: Source) -> Path:
+    """The MTP assistant's GGUF file: `source` if it is a file, else the one that it holds."""
+    return _resolve(
+        source,
+        lambda folder, type: folder.fetch_gguf(folder.gguf_assistant(type)),
+        of_file=lambda path: path,
+    )
 
 
 def resolve_projector(source: Source) -> Path:
     """The projector's GGUF file: `source` itself if it is a file, else the one that it holds."""
-    path = _resolve(source, _projector_in, of_file=lambda path: path)
+    path = _resolve_gguf(source, _projector_in, of_file=lambda path: path)
     if path is None:
         raise FileAccessError(f"{source} has no projector (mmproj)")
     return path
@@ -41,16 +64,43 @@ def resolve_projector(source: Source) -> Path:
 
 def find_projector(source: Source) -> Path | None:
     """The projector in the repository or folder `source`, if any. A single file brings none."""
-    return _resolve(source, _projector_in, of_file=lambda path: None)
+    return _resolve_gguf(source, _projector_in, of_file=lambda path: None)
 
 
-def resolve_checkpoint(source: Source) -> Path:
-    """The safetensors folder of `source`, a folder or a repository, downloaded if need be."""
+def resolve_checkpoint(source: Source, check: Callable[[Path], None] | None = None) -> Path:
+    """The safetensors folder of `source`, a folder or a repository, downloaded if need be.
+
+    `check` is given the folder before any weight is downloaded, and may refuse it.
+    """
 
     def refuse(path: Path) -> Path:
         raise InvalidInputError(f"{path} is a file; give a safetensors folder or repository")
 
-    return _resolve(source, lambda folder, type: folder.checkpoint(), of_file=refuse)
+    return _resolve(source, lambda folder, type: folder.checkpoint(check), of_file=refuse)
+
+
+def names_gguf(source: Source) -> bool:
+    """Whether `source` picks one GGUF, by type or by name, out of a repository or a folder."""
+    return _parse(source)[1] is not None
+
+
+def _resolve_gguf(
+    source: Source,
+    of_folder: Callable[[list[Path], ModelFolder, str | None], Result],
+    of_file: Callable[[Path], Result],
+) -> Result | Path:
+    """An earlier converter's file serves where it cannot be made again."""
+    outdated: list[Path] = []
+    try:
+        return _resolve(source, partial(of_folder, outdated), of_file)
+    except AiliaError as error:
+        if not outdated:
+            raise
+        message = (
+            f"Using {outdated[0]}, from an earlier version, as converting again failed: {error}"
+        )
+        print(message, file=sys.stderr, flush=True)
+        return outdated[0]
 
 
 def _resolve(
@@ -67,20 +117,24 @@ def _resolve(
 
         from ailia_loaders.hub import revisions
 
-        for age, folder in enumerate(revisions.known_revisions(location)):
+        def of_revision(folder: ModelFolder) -> Result:
+            return of_folder(replace(folder, inner_path=location.inner_path), type)
+
+        name = location.repository, location.revision
+        for age, folder in enumerate(revisions.known_revisions(*name)):
             with suppress(MissingFileError):
-                result = of_folder(folder, type)
+                result = of_revision(folder)
                 if result is not None or age == 0:  # only the newest can say "there is none"
                     return result
-        return of_folder(revisions.latest_revision(location), type)
+        return of_revision(revisions.latest_revision(*name))
     except AiliaError:
         raise
     except OSError as error:
         raise FileAccessError(f"cannot prepare {source}: {error}") from error
 
 
-def _parse(source: Source) -> tuple[Path | str, str | None]:
-    """A path that exists or a repository's name, and the type after the colon."""
+def _parse(source: Source) -> tuple[Path | Address, str | None]:
+    """A path that exists or a place on the hub, and the type after the colon."""
     if not isinstance(source, str | os.PathLike) or not source:
         raise InvalidInputError(f"a model source is a path or owner/repository, not {source!r}")
     text = os.fspath(source)
@@ -89,81 +143,62 @@ def _parse(source: Source) -> tuple[Path | str, str | None]:
     if exists(expand(text)):
         return Path(expand(text)), None
 
-    name, _, type = text.rpartition(":") if ":" in text else (text, "", "")
-    if exists(expand(name)):
+    name, _, type = text.rpartition(":")
+    if exists(expand(name)) and not type.startswith("//"):
         if not Path(expand(name)).is_dir():
             raise InvalidInputError(f"{name} is a file, so its type is fixed: drop ':{type}'")
         return Path(expand(name)), type or None
-    is_file_name = not type and name.lower().endswith(_FILE_SUFFIXES)
-    if isinstance(source, str) and _REPOSITORY.fullmatch(name) and not is_file_name:
-        return name, type or None
-    if text.startswith(("http://", "https://")):
-        raise FileAccessError(f"{text} is a URL; name a hub model as owner/repository:TYPE")
+    if isinstance(source, str) and (address := parse_address(text)):
+        return address, address.type
     raise FileAccessError(f"no such file or folder: {text}")
 
 
 def _local_folder(path: Path) -> ModelFolder:
-    files = {file.name: file.stat() for file in sorted(path.iterdir()) if file.is_file()}
+    found = *sorted(path.iterdir()), *sorted(path.glob(f"{NAMED_TEMPLATES}/*.jinja"))
+    files = {file.relative_to(path).as_posix(): file.stat() for file in found if file.is_file()}
     # A GGUF file written beside the checkpoint does not change the checkpoint.
     state = [(n, s.st_size, s.st_mtime_ns) for n, s in files.items() if not n.endswith(".gguf")]
     revision = hashlib.sha256(ascii((str(path.resolve()), state)).encode()).hexdigest()
     return ModelFolder(str(path), path, list(files), revision)
 
 
-def _model_in(folder: ModelFolder, type: str | None) -> Path:
+def _model_in(
+    check: HeaderCheck | None, outdated: list[Path], folder: ModelFolder, type: str | None
+) -> Path:
     if name := folder.gguf_model(type):
-        return folder.fetch_gguf(name)
+        return folder.fetch_gguf(name, check)
+    from ailia_loaders import convert
+    from ailia_loaders.hub.conversions import CachedConversion
+
     type = (type or DEFAULT_TYPE).upper()
-    output = _conversions(folder) / f"model-{type}.gguf"
-    if not output.is_file():
-        from ailia_loaders import convert
+    convert.check_type(type)  # refuses a wrong type before gigabytes are downloaded
+    cached = CachedConversion(_conversions(folder) / f"model-{type}.gguf")
+    if not cached.is_current():
+        outdated += [cached.path] if cached.version() else []
+        checkpoint = folder.checkpoint(convert.check_model)
+        cached.write(lambda path: convert.convert(checkpoint, path, type))
+    return cached.path
 
-        convert.check_type(type)  # refuses a wrong type before gigabytes are downloaded
-        checkpoint = folder.checkpoint()
-        _write_once(output, lambda path: convert.convert(checkpoint, path, type))
-    return output
 
-
-def _projector_in(folder: ModelFolder, type: str | None) -> Path | None:
-    if name := folder.gguf_projector():
+def _projector_in(outdated: list[Path], folder: ModelFolder, type: str | None) -> Path | None:
+    if name := folder.gguf_projector(type):
         return folder.fetch_gguf(name)
     if not folder.has_checkpoint or folder.gguf_model(type):
         return None
-    output = _conversions(folder) / "mmproj.gguf"
-    if not output.is_file():
-        from ailia_loaders import convert
+    from ailia_loaders import convert
+    from ailia_loaders.hub.conversions import CachedConversion
 
+    cached = CachedConversion(_conversions(folder) / "mmproj.gguf")
+    if not cached.is_current():
+        outdated += [cached.path] if cached.version() else []
         folder.fetch(["config.json"])
         if not convert.has_projector(folder.path):
             return None
-        checkpoint = folder.checkpoint()
-        _write_once(output, lambda path: convert.convert_projector(checkpoint, path))
-    return output
+        checkpoint = folder.checkpoint(convert.check_projector)
+        cached.write(lambda path: convert.convert_projector(checkpoint, path))
+    return cached.path
 
 
 def _conversions(folder: ModelFolder) -> Path:
     label = Path(folder.name).name[:40]
     return cache_folder() / "converted" / f"{label}-{folder.revision[:16]}"
-
-
-def _write_once(output: Path, write: Callable[[Path], None]) -> None:
-    """`output` appears whole or not at all, and of several processes only one writes it."""
-    from filelock import FileLock, Timeout
-
-    output.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(output.with_suffix(".lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        print(f"Waiting for another process to write {output}", file=sys.stderr, flush=True)
-        lock.acquire()
-    scratch = output.with_suffix(".partial")  # a fixed name, so what a killed run left is removed
-    try:
-        if not output.is_file():
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir()
-            write(scratch / output.name)
-            (scratch / output.name).replace(output)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        lock.release()
