@@ -69,7 +69,7 @@ class Chat:
         if command := _COMMAND.fullmatch(line):
             self._obey(command[1].lower(), (command[2] or "").strip())
         elif line.strip() or self._conversation.attached:
-            self._conversation.ask(line.strip())
+            self._conversation.ask(line)
 
     def _obey(self, name: str, argument: str) -> None:
         conversation = self._conversation
@@ -80,6 +80,8 @@ class Chat:
                 conversation.attach(open_media(name, path))
                 note(f"Attached {path}")
         elif name == "system":
+            if argument:
+                conversation.require_template("a system prompt")
             conversation.system = argument
             note("The system prompt is set." if argument else "There is now no system prompt.")
         elif name == "undo" and conversation.attached:

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterable, Sequence
 
 from ailia_loaders.media import Media
-from ailia_py.chat import Content, Event, Message, Reasoning
+from ailia_py.chat import Content, Event, Message, Prompt, Reasoning
 from ailia_py.engine import Reply
+from ailia_py.errors import InvalidInputError
 
 from .options import ModelOptions
 from .terminal import console, note, printable
@@ -15,7 +16,10 @@ __all__ = ["Conversation"]
 
 
 class Conversation:
-    """Loads the model of `options`. `max_tokens` and the `stop` strings end each answer."""
+    """Loads the model of `options`. `max_tokens` and the `stop` strings end each answer.
+
+    A model with no chat template continues each text by itself, and has no history.
+    """
 
     def __init__(
         self, options: ModelOptions, system: str, max_tokens: int | None, stop: Sequence[str] = ()
@@ -25,11 +29,23 @@ class Conversation:
         self.history: list[Message] = []  # questions and answers, in pairs
         self.attached: list[Media] = []  # for the next question
         self._options, self._max_tokens, self._stop = options, max_tokens, stop
+        if system:
+            self.require_template("a system prompt")
+        if not self.engine.chat.template:
+            note("This model has no chat template, so it continues each text as it is given.")
         if options.thinking and not self.engine.chat.supports_thinking:
             note("This model has no way to think apart from its answer.")
 
+    def require_template(self, purpose: str) -> None:
+        if not self.engine.chat.template:
+            raise InvalidInputError(
+                f"the model has no chat template, which {purpose} needs; "
+                "pass one with --chat-template"
+            )
+
     def attach(self, media: Media) -> None:
         """Add `media` to the next question."""
+        self.require_template("an image" if media.kind == "image" else "audio")
         self._options.require_projector(self.engine).layout(media)  # refuses a kind it cannot take
         self.attached.append(media)
 
@@ -38,10 +54,9 @@ class Conversation:
         media, self.attached = self.attached, []
         images = [item for item in media if item.kind == "image"]
         sounds = [item for item in media if item.kind == "audio"]
-        question = Message("user", (*images, *([text] if text else []), *sounds))
-        system = [Message("system", (self.system,), parse_special=True)] if self.system else []
+        question = Message("user", (*images, *filter(None, [text.strip()]), *sounds))
         engine, options = self.engine, self._options
-        prompt = engine.prompt([*system, *self.history, question], thinking=options.thinking)
+        prompt = self._prompt(question) if engine.chat.template else engine.chat.raw_prompt(text)
         screen = _Screen()
 
         started = time.perf_counter()
@@ -56,7 +71,7 @@ class Conversation:
                 screen.show(update.events)
         finally:
             reply.cancel()
-            if arrivals:
+            if arrivals and not prompt.raw:
                 answer = reply.message
                 self.history += [question, Message("assistant", answer.parts, answer.reasoning)]
             screen.end_line()
@@ -66,6 +81,11 @@ class Conversation:
         speeds += _speeds(reply, arrivals[0] - encoded, arrivals[-1] - arrivals[0])
         console(stderr=True).print(" | ".join(speeds), style="dim", soft_wrap=True)
         reply.raise_if_context_full()
+
+    def _prompt(self, question: Message) -> Prompt:
+        system = [Message("system", (self.system,), parse_special=True)] if self.system else []
+        messages = [*system, *self.history, question]
+        return self.engine.prompt(messages, thinking=self._options.thinking)
 
 
 class _Screen:

@@ -34,10 +34,10 @@ def command(
         list[str] | None, Option(metavar="TEXT", help="End the answer before this. Repeatable.")
     ] = None,
 ) -> None:
-    """Answer a prompt on stdout, or chat when there is none."""
+    """Answer a prompt on stdout, or chat when there is none. A base model continues the text."""
     chatting = prompt is None and sys.stdin.isatty()
     text = "" if chatting else _prompt_text(prompt or ["-"])
-    if not (chatting or text or image or audio):
+    if not (chatting or text.strip() or image or audio):
         raise InvalidInputError("the prompt is empty; give one, or start a chat in a terminal")
 
     from ailia_loaders.media import open_media
@@ -57,9 +57,10 @@ def command(
 
 
 def _prompt_text(words: list[str]) -> str:
+    """With its white space, which a base model continues; but a file's last line end is dropped."""
     if words.count("-") != 1 or (len(words) > 1 and sys.stdin.isatty()):
-        return " ".join(words).strip()
+        return " ".join(words)
     at = words.index("-")
     piped = decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "standard input")
-    pieces = " ".join(words[:at]), piped.rstrip(), " ".join(words[at + 1 :])
+    pieces = " ".join(words[:at]), piped.removesuffix("\n"), " ".join(words[at + 1 :])
     return "\n\n".join(filter(None, pieces))

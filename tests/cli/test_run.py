@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +18,7 @@ from ailia_py.cli.chat import pasted_paths
 from ailia_py.engine import Engine
 from support import pictures
 from support.assistant import tiny_assistant
+from support.rewrite import rewrite
 from support.scripted import script
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
 
@@ -233,3 +235,24 @@ def test_smolvlm_names_the_shapes(cli, smolvlm):
 def test_smolvlm_names_the_shapes_in_every_format(cli, smolvlm, tmp_path, format):
     (path := tmp_path / f"picture.{format}").write_bytes(pictures.encode(format))
     describe(cli, smolvlm, path)
+
+
+@pytest.fixture
+def base_model(tmp_path):
+    return rewrite(tiny_llama().gguf(), tmp_path / "base.gguf", {"tokenizer.chat_template": None})
+
+
+def test_a_model_with_no_template_continues_the_text(cli, base_model):
+    tiny, text = tiny_llama(), "  The capital\nof France is "
+    ids = torch.tensor([tiny.tokenizer.encode(text).ids])
+    continued = tiny.reference.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
+    expected = tiny.tokenizer.decode(continued.tolist()).rstrip("\ufffd")  # half a character
+    start = "run", "-m", base_model, "--weights", "float32", "--temperature", 0, "--max-tokens", 6
+    outcome = cli(*start, text)
+    assert (outcome.status, outcome.out) == (0, expected + "\n")
+    assert "no chat template" in outcome.err
+    assert cli(*start, stdin=f"{text}\r\n".encode()).out == outcome.out
+
+
+def test_a_system_prompt_needs_a_template(cli, base_model):
+    assert "--chat-template" in cli("run", "-m", base_model, "--system", "Be brief.", "A").complaint
