@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 from rich.progress import MofNCompleteColumn, Progress
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from .options import ModelOptions, with_model_options
+from ailia_py.errors import StateError
+
+from .options import ModelOptions, local_path, with_model_options
 from .serve import Parallel, Seed, open_service, served_name
 from .terminal import console, note
 
@@ -25,12 +27,21 @@ def command(
         str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster; `auto` finds it.")
     ] = None,
     seed: Seed = -1,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Remove the output's failures, and run them again.")
+    ] = False,
+    fail_on_error: Annotated[
+        bool, Option("--fail-on-error", help="End with status 1 if any line has failed.")
+    ] = False,
 ) -> None:
     """Answer a JSONL file of OpenAI requests. Run it again to resume a job that was stopped."""
     from ailia_py.batch import Batch, answer, answer_on_ray
 
     options = replace(options, seed=seed)
-    with Batch(requests, output, served_name(options.model)) as batch:
+    # A cluster's model need not be on this machine, and is not downloaded just to be known.
+    is_at_hand = ray is None or Path(options.model).exists()
+    identify = partial(_fingerprint, options) if is_at_hand else None
+    with Batch(requests, output, served_name(options.model), identify, retry_failed) as batch:
         if batch.done < batch.total:
             if ray is None:
                 results = answer(open_service(options, parallel), batch.remaining())
@@ -46,6 +57,24 @@ def command(
                     batch.write(result)
                     progress.advance(bar)
         note(f"{output}: {batch.done - batch.failed:,} answered, {batch.failed:,} failed")
+    if missing := batch.total - batch.done:
+        raise StateError(f"{missing:,} of {batch.total:,} lines have no result; run the job again")
+    if fail_on_error and batch.failed:
+        raise Exit(1)
+
+
+def _fingerprint(options: ModelOptions) -> str:
+    from ailia_loaders.gguf.file import GGUFFile
+    from ailia_loaders.hub.sources import resolve_model
+    from ailia_py.batch.fingerprint import fingerprint
+    from ailia_py.models import check_loadable
+
+    adapter = []
+    if options.lora is not None:
+        from ailia_py.research.adapters import adapter_files
+
+        adapter = adapter_files(local_path(options.lora))
+    return fingerprint(GGUFFile(resolve_model(options.model, check_loadable)), adapter)
 
 
 def _with_absolute_paths(options: ModelOptions) -> ModelOptions:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from openai.types.chat import ChatCompletion
 from ailia_py import Engine, load_model
 from ailia_py.batch import Batch, lines
 from ailia_py.cli import execute
+from support.chat import user
 from support.serving import program, serving, wait_until
 from support.tiny import tiny_llama
 
@@ -21,10 +23,10 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(model_options):
-    def run(*texts, status=0, output=OUT):
+    def run(*texts, status=0, output=OUT, options=()):
         if texts:
             IN.write_text("".join(text + "\n" for text in texts), "utf-8", "surrogateescape")
-        assert execute(["batch", *model_options, str(IN), str(output)]) == status
+        assert execute(["batch", *model_options, *options, str(IN), str(output)]) == status
         return None if status else [json.loads(line) for line in output.read_bytes().splitlines()]
 
     return run
@@ -126,10 +128,11 @@ def test_added_lines_are_answered_and_the_rest_kept(run, request_line):
 def test_another_jobs_output_is_left_alone(run, request_line, capsys):
     run(request_line(0))
     ours = OUT.read_bytes()
+    unhashed = ours.replace(b"system_fingerprint", b"unknown")
     for content, line, words in [
         (ours + b'{"id"', request_line(0, seed=1), "answers no line of in.jsonl"),
         (ours * 2, request_line(0), "repeats one"),
-        (ours.replace(b"model-F32", b"other"), request_line(0), "answered by other"),
+        (unhashed.replace(b"model-F32", b"other"), request_line(0), "answered by other"),
         (b"my notes", request_line(0), "not a batch result"),
     ]:
         OUT.write_bytes(content)
@@ -154,3 +157,95 @@ def test_files_that_cannot_be_used_are_named(run, request_line, capsys):
     assert "has no requests" in capsys.readouterr().err
     run(request_line(0), status=1, output=Path("absent/out.jsonl"))
     assert "cannot write absent" in capsys.readouterr().err
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Has something happen once the job has written its first result."""
+
+    def arrange(action):
+        write = Batch.write
+
+        def write_then_act(self, result):
+            write(self, result)
+            monkeypatch.setattr(Batch, "write", write)
+            action()
+
+        monkeypatch.setattr(Batch, "write", write_then_act)
+
+    return arrange
+
+
+def replace_input(data):
+    Path("new").write_bytes(data)
+    Path("new").replace(IN)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: IN.write_bytes(b""),
+        lambda data: IN.write_bytes(data.replace(b"r11", b"r99")),  # ahead of the reader
+        lambda data: IN.write_bytes(data.replace(b"r0", b"s0")),  # behind it
+        lambda data: IN.write_bytes(data + b"{}\n"),
+        lambda data: replace_input(data[: len(data) // 2]),
+    ],
+)
+def test_an_input_that_changes_is_an_error(run, request_line, meanwhile, capsys, change):
+    texts = [request_line(number, max_tokens=1, user="x" * 4000) for number in range(12)]
+    meanwhile(lambda: change(IN.read_bytes()))
+    run(*texts, status=1)
+    assert "in.jsonl changed during the job" in capsys.readouterr().err
+    before = OUT.read_bytes()
+    assert len(answers(run(*texts))) == 12 and OUT.read_bytes().startswith(before)
+
+
+@pytest.mark.parametrize("change", [OUT.unlink, lambda: OUT.write_bytes(b"")])
+def test_an_output_that_is_taken_away_is_an_error(run, request_line, meanwhile, capsys, change):
+    meanwhile(change)
+    run(request_line(0), request_line(1), status=1)
+    assert "out.jsonl was moved or changed" in capsys.readouterr().err
+
+
+def test_lines_without_a_result_are_never_a_success(run, request_line, monkeypatch, capsys):
+    monkeypatch.setattr("ailia_py.batch.answer", lambda service, lines: [])
+    run(request_line(0), status=1)
+    assert "1 of 1 lines have no result" in capsys.readouterr().err
+
+
+def test_a_model_is_known_by_its_content(run, request_line, capsys):
+    data = tiny_llama().gguf().read_bytes()
+    other = Path("model-F32.gguf")  # the same name
+    other.write_bytes(data[:-100] + bytes([data[-100] ^ 1]) + data[-99:])
+    Path("renamed.gguf").write_bytes(data)
+    before = run(request_line(0))
+    run(request_line(0), request_line(1), options=["-m", str(other)], status=1)
+    assert "with other weights" in capsys.readouterr().err
+    resumed = run(options=["-m", "renamed.gguf"])
+    assert resumed[:1] == before and len(resumed) == 2
+
+
+def test_an_adapter_is_part_of_the_model(run, request_line, capsys):
+    run(request_line(0))
+    Path("adapter.gguf").write_bytes(b"GGUF")
+    run(options=["--lora", "adapter.gguf"], status=1)
+    assert "with other weights, metadata or adapter" in capsys.readouterr().err
+
+
+def test_failures_can_fail_the_job_and_be_retried(run, request_line):
+    texts = request_line(0), request_line(1, max_tokens=1, messages=[user("long " * 40)])
+    run(*texts, "{", options=["--n-ctx", "40", "--fail-on-error"], status=1)
+    [answered] = [result for result in run() if not result["error"]]
+    run(options=["--fail-on-error"], status=1)  # for earlier failures too
+    retried = run(*texts, request_line(2), options=["--retry-failed", "--fail-on-error"])
+    assert retried[0] == answered and answers(retried).keys() == {"r0", "r1", "r2"}
+
+
+def test_the_first_releases_results_resume(run, request_line):
+    """The files in `released` are a job that it ran. Its answers name the model, and no more."""
+    shutil.copytree(Path(__file__).with_name("released"), ".", dirs_exist_ok=True)
+    before, texts = OUT.read_bytes(), IN.read_text("utf-8").splitlines()
+    results = run(*texts, request_line(0))
+    assert OUT.read_bytes().startswith(before)
+    assert [result["custom_id"] for result in results] == ["b", "a", "r0"]
+    assert run(options=["--retry-failed"])[:2] == results[1:]
