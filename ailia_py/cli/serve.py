@@ -34,6 +34,9 @@ def command(
         str | None, Option(envvar="AILIA_API_KEY", help="The key that clients must send.")
     ] = None,
     seed: Seed = -1,
+    grace_period: Annotated[
+        int, Option(min=0, help="Seconds that requests have to finish after SIGTERM or Ctrl-C.")
+    ] = 20,
 ) -> None:
     """Serve a model to OpenAI's clients. The sampling options are the requests' defaults."""
     from ailia_py.server.web import Server, listen
@@ -45,7 +48,7 @@ def command(
         if service.engine.model.device.type == "cuda":
             note("Preparing the GPU. The first time, its kernels are compiled.")
         service.engine.warm_up()
-        server = Server(service, listener, queue, api_key)
+        server = Server(service, listener, queue, api_key, grace_period)
         server.stop_on_signals()
         note(f"Serving {service.name} at {server.url}/v1, with {'an' if api_key else 'no'} API key")
         server.run()

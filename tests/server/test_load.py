@@ -7,7 +7,9 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -19,8 +21,8 @@ import requests
 from ailia_py.cli import execute
 from ailia_py.engine import Generation
 from ailia_py.errors import ReplyParseError
-from ailia_py.server import CHAT_URL, Job
-from ailia_py.server.web import exchange
+from ailia_py.server import CHAT_URL, Job, Service
+from ailia_py.server.web import Server, exchange, listen
 from support.chat import tool, user
 from support.serving import HELLO, ScriptedEngine, Site, events_of, program, serving, wait_until
 from support.tiny import tiny_llama
@@ -160,6 +162,29 @@ def test_the_command_serves_and_sigterm_lets_a_reply_finish():
         *_, last = stream
         assert (last.model, last.usage.completion_tokens) == ("model-F32", 300)
         assert process.wait() == 0
+
+
+def test_a_client_that_stopped_reading_is_cut_off_after_the_grace_period(llama_model):
+    engine = ScriptedEngine(llama_model, n_ctx=2048, threads=1)
+    with listen("127.0.0.1", 0) as listener, socket.socket() as reader:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        server = Server(Service(engine, "tiny"), listener, grace_period=0)
+        thread = threading.Thread(target=server.run, daemon=True)
+        thread.start()
+        reader.connect(listener.getsockname())
+        client = http.client.HTTPConnection("127.0.0.1")
+        client.sock = reader
+        body = ENDLESS | {"stream": True, "logprobs": True, "top_logprobs": 20}
+        client.request("POST", CHAT_URL, json.dumps(body))
+        response = client.getresponse()
+        [connection] = server._uvicorn.server_state.connections
+        wait_until(lambda: connection.flow.write_paused)
+        server.stop()
+        thread.join(60)
+        assert not thread.is_alive()
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            response.read()  # so the client cannot take what it got for the whole reply
 
 
 def test_a_taken_port_and_an_empty_key_are_named(llama, capsys):

@@ -1,10 +1,12 @@
 """Runs the engine on the calling thread, and uvicorn beside it."""
 
+import asyncio
 import signal
 import socket
 import threading
 
 import uvicorn
+from fastapi import FastAPI
 
 from ailia_py.errors import InvalidInputError, StateError
 
@@ -15,6 +17,7 @@ from .app import create_app
 __all__ = ["Server", "listen"]
 
 _IDLE_SECONDS = 0.1  # how soon an idle engine notices that the server has stopped
+_CLOSING_SECONDS = 2  # for requests to notice that they were cut off, before they are cancelled
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -29,20 +32,47 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Uvicorn(uvicorn.Server):
+    """Hangs up when the grace period ends, so that each request ends as if its client had left."""
+
+    def __init__(self, app: FastAPI, grace_period: int) -> None:
+        patience = grace_period + _CLOSING_SECONDS
+        super().__init__(
+            uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=patience)
+        )
+        self._grace_period = grace_period
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._grace_period, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()  # `close` would wait for the client to read what is left
+
+
 class Server:
-    """Serves `service` on `listener`. `queue` and `api_key` are as for `create_app`."""
+    """Serves `service` on `listener`. `queue` and `api_key` are as for `create_app`.
+
+    After `stop`, accepted requests have `grace_period` seconds to finish.
+    """
 
     def __init__(
-        self, service: Service, listener: socket.socket, queue: int = 64, api_key: str | None = None
+        self,
+        service: Service,
+        listener: socket.socket,
+        queue: int = 64,
+        api_key: str | None = None,
+        grace_period: int = 20,
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._listener, self._dispatcher = listener, Dispatcher(service.engine)
         app = create_app(service, self._dispatcher, queue, api_key)
-        self._uvicorn = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none"))
+        self._uvicorn = _Uvicorn(app, grace_period)
 
     def run(self) -> None:
-        """Serve until `stop` is called and the accepted requests are answered."""
+        """Serve until `stop` is called and the accepted requests are answered, or cut off."""
         web = threading.Thread(target=self._uvicorn.run, args=([self._listener],), daemon=True)
         web.start()
         while web.is_alive():
@@ -54,7 +84,7 @@ class Server:
         self._uvicorn.should_exit = True
 
     def stop_on_signals(self) -> None:
-        """The first SIGTERM or Ctrl-C lets requests finish; the second ends the process."""
+        """The first SIGTERM or Ctrl-C starts the grace period; the second ends the process."""
         numbers = signal.SIGTERM, signal.SIGINT
 
         def handle(*_: object) -> None:
