@@ -10,7 +10,7 @@ import gguf
 import pytest
 import tokenizers
 from gguf import TokenType
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ailia_loaders.errors import BrokenFileError, InvalidInputError, UnsupportedError
@@ -61,7 +61,8 @@ def metadata(model, extra_tokens=(), **keys):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    return {f"tokenizer.ggml.{key}": value for key, value in (values | keys).items()}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in (values | keys).items()}
+    return keys | {"tokenizer.chat_template": "<call>"}
 
 
 def llama_cpp_encoder(path, keys):
@@ -186,7 +187,9 @@ def test_white_space_tokens_are_text_even_in_a_plain_run():
 
 
 def test_phi3_markers_swallow_white_space():
-    tokenizer = Tokenizer(metadata("llama") | {"general.name": "Phi-3 mini"})
+    keys = metadata("llama", {"Zed": TokenType.USER_DEFINED})
+    tokenizer = Tokenizer(keys | {"general.name": "Phi-3 mini"})
+    assert tokenizer.encode("Zed\nthe") != tokenizer.encode("Zedthe")
     assert tokenizer.encode("<call>\n the") == tokenizer.encode("<call>the")
     assert tokenizer.encode("<s>\n the") != tokenizer.encode("<s>the")
 
@@ -204,6 +207,89 @@ def test_stop_tokens_and_bos():
     assert not other.add_bos
     assert Tokenizer(metadata("gpt2", pre="llama-bpe")).add_bos
     assert not Tokenizer(metadata("llama", add_bos_token=False)).add_bos
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "bos", "end", "stops"),
+    [
+        ("llama", TokenType.USER_DEFINED, "<bos>", "<eos>", False),  # Gemma 3
+        ("gpt2", TokenType.NORMAL, "<bos>", "<|im_end|>", False),  # Qwen
+        ("llama", TokenType.CONTROL, "<s>", "<|im_end|>", True),  # a fine-tune of Llama 2
+        ("llama", TokenType.USER_DEFINED, "<s>", "<|end|>", True),  # Phi-3
+    ],
+)
+def test_a_closing_s_tag_ends_a_reply_only_where_it_is_no_html(model, kind, bos, end, stops):
+    keys = metadata(model, {"</s>": kind, bos: TokenType.CONTROL, end: TokenType.CONTROL})
+    for role, text in ("bos", bos), ("eos", end):
+        keys[f"tokenizer.ggml.{role}_token_id"] = keys["tokenizer.ggml.tokens"].index(text)
+    tokenizer = Tokenizer(keys)
+    tag = tokenizer.token_id("</s>")
+    assert (tag in tokenizer.stop_ids, tag in tokenizer.marker_ids) == (stops, stops)
+    assert tokenizer.decode([tag]) == ("" if stops else "</s>")
+
+
+@pytest.mark.parametrize("text", ["[EOS]", "[PAD]", "<REPO>", "<eos>"])
+def test_an_added_word_is_no_end_token_by_its_spelling_alone(text):
+    def stops(kind, template=""):
+        keys = metadata("gpt2", {text: kind}) | {"tokenizer.chat_template": template}
+        tokenizer = Tokenizer(keys)
+        return tokenizer.token_id(text) in tokenizer.stop_ids
+
+    assert not stops(TokenType.USER_DEFINED)
+    assert stops(TokenType.CONTROL) and stops(TokenType.USER_DEFINED, f"{{{{ said }}}}{text}")
+
+
+def test_every_listed_end_token_stops():
+    assert Tokenizer(metadata("gpt2", eos_token_ids=[2, 3, 9, -1])).stop_ids == {2, 3, 4, 9}
+
+
+LLAMA3 = {"<|begin_of_text|>": TokenType.CONTROL}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ordinary", "changed"),
+    [
+        ("gemma4", {"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}),
+        ("gemma3", {"model": "llama", "add_space_prefix": False}, {"model": "llama"}),
+        ("llama", {"model": "gpt2", "pre": "llama-bpe"}, {"model": "gpt2", "extra_tokens": LLAMA3}),
+        ("qwen2", {"model": "gpt2", "pre": "qwen2"}, {"model": "gpt2"}),
+    ],
+)
+def test_ollamas_files_give_the_ordinary_ids(architecture, ordinary, changed):
+    expected = Tokenizer(metadata(**ordinary))
+    found = Tokenizer(metadata(**changed) | {"general.architecture": architecture})
+    text = "".join(a + " " + b for a in WORDS for b in WORDS)
+    assert (found.encode(text), found.add_bos) == (expected.encode(text), expected.add_bos)
+
+
+@pytest.mark.parametrize(
+    ("pre", "kind"),
+    [
+        ("qwen2", "Qwen2Tokenizer"),
+        ("qwen35", "Qwen3_5Tokenizer"),
+        ("olmo", "GPTNeoXTokenizer"),
+        ("command-r", "CohereTokenizer"),
+        ("gpt-2", "GPT2Tokenizer"),  # which does not normalize
+    ],
+)
+def test_decomposed_text_gives_the_ids_of_transformers(pre, kind):
+    import transformers
+
+    keys = metadata("gpt2", {"Zoé": TokenType.USER_DEFINED}, pre=pre)
+    ids = {text: id for id, text in enumerate(keys["tokenizer.ggml.tokens"])}
+    merges = [tuple(pair.split(" ")) for pair in keys["tokenizer.ggml.merges"]]
+    theirs, ours = getattr(transformers, kind)(vocab=ids, merges=merges), Tokenizer(keys)
+    theirs.add_tokens(["Zoé"])
+    theirs.add_tokens(["<s>"], special_tokens=True)
+    pieces = ["the", " ", "Zoe", "é", "\u0301", "か", "\u3099", "\u1112\u1161", "<s>", "\u0338"]
+
+    @given(st.lists(st.sampled_from(pieces), max_size=8).map("".join))
+    @example("Zoe\u0301 か\u3099<s>\u0338")
+    def check(text):
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+
+    check()
+    assert ours.encode_segments([("e", True), ("\u0301", False)]) == ours.encode("e\u0301")
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -242,6 +328,13 @@ def test_unknown_kinds_list_the_supported_ones():
         Tokenizer(metadata("gpt2", pre="novel"))
 
 
+@pytest.mark.parametrize("key", ["normalizer.lowercase", "remove_extra_whitespaces"])
+def test_a_normalizer_that_we_lack_is_refused(key):
+    Tokenizer(metadata("llama", **{key: False}))
+    with pytest.raises(UnsupportedError, match=key):
+        Tokenizer(metadata("llama", **{key: True}))
+
+
 SCALARS = st.integers(-(2**63), 2**64 - 1) | st.text(max_size=3) | st.floats() | st.booleans()
 
 
@@ -278,7 +371,8 @@ def test_llama_cpp_vectors(name):
     separator = "\n__ggml_vocab_test__\n"
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     for text, ids in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
-        assert tokenizer.encode(text, special=False) == list(map(int, ids.split()))
+        if tokenizer.normalize(text) == text:  # llama.cpp leaves out the NFC of transformers
+            assert tokenizer.encode(text, special=False) == list(map(int, ids.split()))
 
 
 def test_gemma4_reference_ids(shared):

@@ -38,6 +38,9 @@ class ListedMerges:
         usable = (results >= 0) & (seams > 0)
         self._results, self._seams = results[usable], seams[usable]
 
+    def results_among(self, ids: list[int]) -> set[int]:
+        return set(np.intersect1d(self._results, ids).tolist()) if ids else set()
+
     def among(self, ids: dict[str, int]) -> list[Pair]:
         """The merges that stay within these tokens, first rank first."""
         wanted = np.zeros(len(self._tokens), dtype=bool)
@@ -81,6 +84,9 @@ class Merger:
         self._vocabulary, self._merges, self._pre = vocabulary, merges, pre
         self._lengths = sorted(set(map(len, vocabulary.tokens)) - {0})
         self._budget = _WHOLE_MODEL_COST_PER_TOKEN * len(vocabulary.tokens)
+        # An added word that matches only when alone may also be a part of longer ones.
+        words = [i for i in vocabulary.single_word if vocabulary.tokens[i].isalnum()]
+        self._parts = merges.results_among(words) if isinstance(merges, ListedMerges) else set()
         self._whole: tokenizers.Tokenizer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -107,7 +113,7 @@ class Merger:
         ids = {text: vocabulary.ids[text] for text in tokens}
         # Text that spells a marker or a byte token must not merge its way into one.
         byte_ids = vocabulary.ids_of_type(TokenType.BYTE)
-        for token_id in vocabulary.control | vocabulary.user_defined | byte_ids:
+        for token_id in vocabulary.control | (vocabulary.user_defined - self._parts) | byte_ids:
             if len(vocabulary.tokens[token_id]) != 1:
                 ids.pop(vocabulary.tokens[token_id], None)
         merges = self._merges.among(ids)

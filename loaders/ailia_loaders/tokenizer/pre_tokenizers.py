@@ -10,6 +10,7 @@ class PreTokenizer:
     patterns: tuple[str, ...]  # each one cuts the pieces that the one before left
     whole_words: bool = False  # a word that is a token skips the merges
     add_bos: bool = False  # when the file does not say
+    nfc: bool = False  # text is normalized first; a GGUF has no key for that
 
 
 _CONTRACTION = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
@@ -34,25 +35,26 @@ def _split_at_capitals(ending: str, number: str) -> tuple[str]:
 _FAMILIES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": (
+    "gpt-2 phi-2 jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling": (
         PreTokenizer((_GPT2,))
     ),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": (
-        PreTokenizer((_DIGIT, _GPT2))
-    ),
+    "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
+    "smollm starcoder refact codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
+    "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": (
         PreTokenizer(_gpt4_style(_THREE_DIGITS), whole_words=True, add_bos=True)
     ),
     "glm4 glm5": PreTokenizer(_gpt4_style(_THREE_DIGITS), whole_words=True),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_gpt4_style(_THREE_DIGITS)),
-    "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan solar-open grok-2": (
-        PreTokenizer(_gpt4_style(_DIGIT))
-    ),
+    "minicpm5": PreTokenizer((_THREE_DIGITS, *_gpt4_style(r"\p{N}+")), whole_words=True),
+    "qwen2 deepseek-r1-qwen": PreTokenizer(_gpt4_style(_DIGIT), nfc=True),
+    "kormo megrez stablelm2 hunyuan solar-open grok-2": PreTokenizer(_gpt4_style(_DIGIT)),
     "qwen35": PreTokenizer(
         (
             rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}"
             rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACE}",
-        )
+        ),
+        nfc=True,
     ),
     "tekken pixtral": PreTokenizer(_split_at_capitals("", _DIGIT), whole_words=True, add_bos=True),
     "gpt-4o llama4 kanana2 minimax-m2": (

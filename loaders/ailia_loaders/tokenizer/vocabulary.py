@@ -7,11 +7,13 @@ import numpy as np
 from gguf import TokenType
 
 from ailia_loaders.errors import BrokenFileError
+from ailia_loaders.tokenizer.markers import looks_like_marker
 
-__all__ = ["Vocabulary", "read_list", "read_value"]
+__all__ = ["ADDED_TOKEN_OPTIONS", "Vocabulary", "read_list", "read_value"]
 
+ADDED_TOKEN_OPTIONS = ("lstrip", "rstrip", "single_word")
 _GEMMA4_STOPS = ("<eos>", "<turn|>", "<|tool_response>")
-# Files name one end token at most, so like llama.cpp we know the others by their spelling.
+# Most files name one end token only, so like llama.cpp we know the others by their spelling.
 _STOPS = (
     *_GEMMA4_STOPS,
     *("</s>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "<｜end▁of▁sentence｜>"),
@@ -46,8 +48,8 @@ def read_list(metadata: Mapping[str, Any], key: str, kinds: set[type], length: i
 class Vocabulary:
     """Added tokens are cut out of a text before merging. There are three kinds:
 
-    `control` tokens are matched on request and hidden in output; `user_defined` ones are markers
-    that print; `blanks` are user-defined runs of white space, which are ordinary text.
+    `control` tokens are matched on request and hidden in output; `user_defined` ones print, and
+    are markers or words; `blanks` are user-defined runs of white space, which are ordinary text.
     """
 
     def __init__(self, metadata: Mapping[str, Any], model: str) -> None:
@@ -69,15 +71,28 @@ class Vocabulary:
             role("bos", 1),
             role("eos", 2),
         )
-        # Gemma 4 has "</s>" as ordinary text.
-        spellings = _GEMMA4_STOPS if model == "gemma4" else _STOPS
-        spelled = [self.ids[text] for text in spellings if text in self.ids]
+
+        def listed(name: str) -> frozenset[int]:
+            key = f"tokenizer.{name}"
+            ids = read_list(metadata, key, {int}) if key in metadata else []
+            return frozenset(i for i in ids if 0 <= i < size)
+
+        roles = (self.eos_id, *map(role, _STOP_ROLES))
+        named = listed("ggml.eos_token_ids").union(i for i in roles if i is not None)
+        template = read_value(metadata, "tokenizer.chat_template", str, "")
+        spelled = [
+            token
+            for text in (_GEMMA4_STOPS if model == "gemma4" else _STOPS)
+            if (token := self.ids.get(text)) is not None
+            and (model == "gemma4" or token in named or self._is_no_word(text, template))
+        ]
         self.types[spelled] = TokenType.CONTROL
-        named = (self.eos_id, *map(role, _STOP_ROLES))
-        self.stop_ids = frozenset(spelled).union(i for i in named if i is not None)
-        key = "tokenizer.ggml.suppress_tokens"
-        suppressed = read_list(metadata, key, {int}) if key in metadata else []
-        self.suppressed_ids = frozenset(i for i in suppressed if 0 <= i < size)  # never sampled
+        self.stop_ids = named.union(spelled)
+        self.suppressed_ids = listed("ggml.suppress_tokens")  # never sampled
+        # The options of transformers' added tokens. Only our converter writes these keys.
+        self.lstrip, self.rstrip, self.single_word = (
+            listed(f"added_tokens.{option}") for option in ADDED_TOKEN_OPTIONS
+        )
 
         self.control = self.ids_of_type(TokenType.CONTROL) | self.ids_of_type(TokenType.UNKNOWN)
         user_defined = self.ids_of_type(TokenType.USER_DEFINED)
@@ -86,3 +101,13 @@ class Vocabulary:
 
     def ids_of_type(self, token_type: TokenType) -> frozenset[int]:
         return frozenset(np.flatnonzero(self.types == token_type).tolist())
+
+    def _is_no_word(self, end: str, template: str) -> bool:
+        """One model's end token is another's word: to Gemma and Qwen, "</s>" is HTML."""
+        bos = None if self.bos_id is None else self.tokens[self.bos_id]
+        if (bos, end) in (("<s>", "</s>"), ("<bos>", "<eos>")):
+            return True
+        if (bos, end) == ("<bos>", "</s>"):
+            return False
+        control = self.types[self.ids[end]] == TokenType.CONTROL
+        return control or looks_like_marker(end) or end in template
