@@ -4,15 +4,15 @@ import pytest
 import sentencepiece
 import transformers
 from gguf import TokenType
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.tokenization_utils_base import generate_merges
 
 from ailia_loaders.convert import convert
 from ailia_loaders.convert.checkpoint import Checkpoint
-from ailia_loaders.convert.vocabulary import read_vocabulary
+from ailia_loaders.convert.vocabulary import read_gemma4_vocabulary, read_vocabulary
 from ailia_loaders.errors import BrokenFileError, UnsupportedError
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.tokenizer import Tokenizer as OurTokenizer
@@ -93,6 +93,31 @@ def test_chat_templates_are_found_wherever_transformers_keeps_them(copy_of):
     assert vocabulary_with(folder)["tokenizer.chat_template"] == "newest"
 
 
+@pytest.mark.parametrize(
+    ("config", "generation", "expected"),
+    [
+        (2, [2, 1, 300, 301], {1, 300, 301}),
+        (2, 300, {300}),
+        ([2, 300], None, {300}),
+        ([1, 300], [2], {1}),  # config.json is overruled, but for its control tokens
+        (2, [2, 9999], set()),
+    ],
+)
+def test_every_end_token_of_a_checkpoint_stops(copy_of, tmp_path, config, generation, expected):
+    folder = copy_of(tiny_llama(), eos_token_id=config)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
+    convert(folder, tmp_path / "out.gguf", "F32")
+    tokenizer = OurTokenizer(GGUFFile(tmp_path / "out.gguf").metadata)
+    assert (tokenizer.eos_id, tokenizer.stop_ids) == (2, {0, 2} | expected)
+
+
+def test_an_end_token_that_is_no_id_is_refused(copy_of):
+    folder = copy_of(tiny_llama())
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, "</s>"]}')
+    with pytest.raises(BrokenFileError, match=r"eos_token_id in .*generation_config\.json"):
+        vocabulary_with(folder)
+
+
 def test_gemma4_token_types():
     metadata = GGUFFile(tiny_gemma4().gguf()).metadata
     types = metadata["tokenizer.ggml.token_type"]
@@ -106,12 +131,11 @@ def test_gemma4_token_types():
     assert "tokenizer.ggml.pre" not in metadata
 
 
-@pytest.mark.parametrize("kept", ["tokenizer.model", "tokenizer.json"])
-def test_sentencepiece_tokenizes_in_llama_cpp_as_it_does_itself(copy_of, tmp_path, kept):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    folder = copy_of(tiny_llama())
+def train_sentencepiece(folder, **options):
+    """Makes `tokenizer.model` the folder's only tokenizer file."""
     (folder / "tokenizer_config.json").unlink()
     (folder / "tokenizer.json").unlink()
+    plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(CORPUS.splitlines()),
@@ -119,16 +143,73 @@ def test_sentencepiece_tokenizes_in_llama_cpp_as_it_does_itself(copy_of, tmp_pat
             model_type="bpe",
             vocab_size=500,
             byte_fallback=True,
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
             minloglevel=2,
+            **plain | options,
         )
-    original = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    return sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+
+
+def as_fast_tokenizer(original):
+    ids = {original.id_to_piece(id): id for id in range(500)}
+    scores = {text: original.get_score(id) for text, id in ids.items()}
+    fast = transformers.LlamaTokenizer(vocab=ids, merges=generate_merges(ids, scores))
+    return fast.backend_tokenizer
+
+
+@pytest.mark.parametrize(
+    "options", [{"normalization_rule_name": "nfkc"}, {"remove_extra_whitespaces": True}]
+)
+def test_a_sentencepiece_normalizer_is_refused(copy_of, options):
+    folder = copy_of(tiny_llama())
+    train_sentencepiece(folder, **options)
+    with pytest.raises(UnsupportedError, match=r"tokenizer\.model normalizes text"):
+        read_vocabulary(Checkpoint(folder))
+
+
+def test_gemma4_with_another_normalizer_is_refused(copy_of):
+    folder = copy_of(tiny_gemma4())
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), tokenizer.normalizer])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with pytest.raises(UnsupportedError, match="NFKC"):
+        read_gemma4_vocabulary(Checkpoint(folder))
+
+
+@pytest.mark.parametrize("kind", ["smollm", "minicpm5", "sentencepiece"])
+def test_added_words_get_the_ids_of_transformers(copy_of, kind):
+    folder = copy_of(tiny_llama(), vocab_size=520)
+    theirs = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    added = ["Zed", "New York", AddedToken("ibu", single_word=True)]
+    added += [AddedToken("<left>", lstrip=True), AddedToken("<right>", rstrip=True)]
+    if kind == "sentencepiece":
+        theirs = as_fast_tokenizer(train_sentencepiece(folder))
+    else:
+        added.append(AddedToken("an", single_word=True))  # which is also a part of "and"
+    if kind == "minicpm5":
+        digits = pre_tokenizers.Split(Regex(r"\p{N}{1,3}"), "isolated")
+        rest = split_by(TikTokenConverter().pattern.replace("{1,3}", "+"))
+        theirs.pre_tokenizer = pre_tokenizers.Sequence([digits, rest[0], rest[1]])
+    theirs.add_tokens(added)
+    theirs.save(str(folder / "tokenizer.json"))
+    ours = OurTokenizer(read_vocabulary(Checkpoint(folder)))
+    pieces = [*map(str, added), "the", "d", " ", "\n", "12345", "."]
+
+    # SentencePiece's own rule for a space at the very start is not that of transformers.
+    @given(st.lists(st.sampled_from(pieces), max_size=8).map("".join).map(str.lstrip))
+    @example("Zed the ibu ibuthe and an <left> <right> the  12345")
+    def check(text):
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids
+
+    check()
+
+
+@pytest.mark.parametrize("kept", ["tokenizer.model", "tokenizer.json"])
+def test_sentencepiece_tokenizes_in_llama_cpp_as_it_does_itself(copy_of, tmp_path, kept):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    folder = copy_of(tiny_llama())
+    original = train_sentencepiece(folder)
     if kept == "tokenizer.json":
-        ids = {original.id_to_piece(id): id for id in range(500)}
-        scores = {text: original.get_score(id) for text, id in ids.items()}
-        fast = transformers.LlamaTokenizer(vocab=ids, merges=generate_merges(ids, scores))
-        fast.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        as_fast_tokenizer(original).save(str(folder / "tokenizer.json"))
         (folder / "tokenizer.model").unlink()
     convert(folder, tmp_path / "out.gguf", "F16")
     model = llama_cpp.Llama(str(tmp_path / "out.gguf"), vocab_only=True, verbose=False)

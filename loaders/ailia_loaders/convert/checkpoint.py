@@ -73,6 +73,11 @@ class Checkpoint:
     def optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
+    def stated(self, name: str) -> list[Any]:
+        """What config.json itself gives for a setting, whole model first; no default."""
+        parts = (self._settings, self._settings.get("text_config"))
+        return [part[name] for part in parts if isinstance(part, dict) and name in part]
+
     @cached_property
     def config(self) -> Any:
         """config.json with transformers' defaults filled in and its old spellings resolved."""

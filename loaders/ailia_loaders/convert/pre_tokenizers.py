@@ -33,6 +33,10 @@ _BYTE_LEVEL: dict[str, list[dict[str, Any]]] = {
     "llama-bpe": _split(_GPT4),
     "dbrx": _split(_GPT4, inverted=True),  # Phi-4
     "gpt-4o": _split(_GPT4O, inverted=True),  # Phi-4-mini
+    "minicpm5": [
+        _split(r"\p{N}{1,3}")[0],
+        *_split(_WORDS + r"|\p{N}+| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES),
+    ],
     "qwen2": [{"type": "NFC"}, *_split(_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES)],
     "tekken": _split(_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES),
 }

@@ -11,6 +11,7 @@ from gguf import TokenType
 from ailia_loaders.convert.checkpoint import Checkpoint, read_text
 from ailia_loaders.convert.pre_tokenizers import adds_space_prefix, name_pre_tokenizer, steps
 from ailia_loaders.errors import BrokenFileError, UnsupportedError
+from ailia_loaders.tokenizer.vocabulary import ADDED_TOKEN_OPTIONS
 
 __all__ = ["read_gemma4_vocabulary", "read_vocabulary"]
 
@@ -23,6 +24,7 @@ _GEMMA4_PRINTED = re.compile(
 )
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "mask": "mask"}
 _NO_SCORE = -1000.0
+_UNTIDY = "Aa  Ａe\u0301é\t\n "  # each of SentencePiece's normalizers changes it
 
 
 @dataclass
@@ -30,6 +32,7 @@ class _Token:
     text: str
     type: TokenType = TokenType.NORMAL
     score: float = _NO_SCORE
+    options: tuple[str, ...] = ()  # those of an added token that are on
 
 
 @dataclass
@@ -59,7 +62,7 @@ def read_vocabulary(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def read_gemma4_vocabulary(checkpoint: Checkpoint) -> dict[str, Any]:
     definition = _read_definition(checkpoint)
-    if not definition["model"]["byte_fallback"]:
+    if not definition["model"]["byte_fallback"] or adds_space_prefix(steps(definition)):
         raise UnsupportedError(f"tokenizer.json in {checkpoint.folder} is not of Gemma 4's kind")
     tokens = _tokens(definition)
     for token in tokens.values():
@@ -97,7 +100,8 @@ def _tokens(definition: dict[str, Any]) -> dict[int, _Token]:
 
 def _added_token(added: dict[str, Any]) -> _Token:
     control = added.get("special") or _LOOKS_LIKE_CONTROL.fullmatch(added["content"])
-    return _Token(added["content"], TokenType.CONTROL if control else TokenType.USER_DEFINED)
+    type = TokenType.CONTROL if control else TokenType.USER_DEFINED
+    return _Token(added["content"], type, options=tuple(filter(added.get, ADDED_TOKEN_OPTIONS)))
 
 
 def _prepends_token(definition: dict[str, Any]) -> bool:
@@ -126,6 +130,8 @@ def _read_sentencepiece_model(checkpoint: Checkpoint) -> _Vocabulary:
         model = SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError) as error:
         raise BrokenFileError(f"{path} is not a SentencePiece model: {error}") from error
+    if model.normalize(_UNTIDY).removeprefix("▁") != _UNTIDY.replace(" ", "▁"):
+        raise UnsupportedError(f"{path} normalizes text, which a SentencePiece GGUF cannot express")
     kinds = {
         TokenType.UNKNOWN: model.is_unknown,
         TokenType.CONTROL: model.is_control,
@@ -171,10 +177,14 @@ def _metadata(checkpoint: Checkpoint, vocabulary: _Vocabulary) -> dict[str, Any]
 
     config = checkpoint.optional_json("tokenizer_config.json")
     settings |= _special_ids(checkpoint, config, texts)
+    settings |= _other_end_ids(checkpoint, tokens, settings.get("eos_token_id"))
     for key in ("add_bos_token", "add_eos_token"):
         if isinstance(config.get(key), bool):
             settings[key] = config[key]
     metadata = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+    for option in ADDED_TOKEN_OPTIONS:
+        if ids := [id for id, token in enumerate(tokens) if option in token.options]:
+            metadata[f"tokenizer.added_tokens.{option}"] = ids
     return metadata | _chat_templates(checkpoint, config)
 
 
@@ -194,6 +204,26 @@ def _special_ids(
         elif isinstance(id, int) and 0 <= id < len(texts):
             ids[f"{key}_token_id"] = id
     return ids
+
+
+def _other_end_ids(checkpoint: Checkpoint, tokens: list[_Token], eos: int | None) -> dict[str, Any]:
+    """Ollama's list of all end tokens, and the two keys that llama.cpp has for further ones."""
+
+    def ids_in(name: str, *values: Any) -> list[int]:
+        ids = [id for value in values for id in (value if isinstance(value, list) else [value])]
+        if not all(id is None or type(id) is int for id in ids):
+            raise BrokenFileError(f"eos_token_id in {checkpoint.folder / name} is not token ids")
+        return [id for id in ids if id is not None and 0 <= id < len(tokens)]
+
+    name = "generation_config.json"
+    ids = ids_in(name, checkpoint.optional_json(name).get("eos_token_id"))
+    # That file overrules config.json, whose id may be left from another vocabulary.
+    stated = ids_in("config.json", *checkpoint.stated("eos_token_id"))
+    ids += [id for id in stated if not ids or tokens[id].type == TokenType.CONTROL]
+    if not (others := [id for id in dict.fromkeys(ids) if id != eos]):
+        return {}
+    keys: dict[str, Any] = dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    return keys | {"eos_token_ids": others if eos is None else [eos, *others]}
 
 
 def _chat_templates(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
