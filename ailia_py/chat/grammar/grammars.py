@@ -34,8 +34,7 @@ class _Vocabulary:
         self.eos_token_id = min(tokenizer.stop_ids)
         self.tokens = [tokenizer.token_bytes(token) for token in range(len(tokenizer))]
         special = {token for token, data in enumerate(self.tokens) if not data}
-        special |= tokenizer.stop_ids | set(format.marker_ids.values())
-        special |= {token for token in tokenizer.added_ids if self.tokens[token].strip()}
+        special |= tokenizer.stop_ids | tokenizer.marker_ids | set(format.marker_ids.values())
         self.special_token_ids = sorted(special)
         for token in special:
             self.tokens[token] = f"<[{token}]>".encode()
