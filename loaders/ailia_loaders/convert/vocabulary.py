@@ -176,8 +176,8 @@ def _metadata(checkpoint: Checkpoint, vocabulary: _Vocabulary) -> dict[str, Any]
         settings["scores"] = [token.score for token in tokens]
 
     config = checkpoint.optional_json("tokenizer_config.json")
-    settings |= _special_ids(checkpoint, config, texts)
-    settings |= _other_end_ids(checkpoint, tokens, settings.get("eos_token_id"))
+    special = _special_ids(checkpoint, config, texts)
+    settings |= special | _other_end_ids(checkpoint, tokens, special.get("eos_token_id"))
     for key in ("add_bos_token", "add_eos_token"):
         if isinstance(config.get(key), bool):
             settings[key] = config[key]
