@@ -142,9 +142,11 @@ class ModelOptions:
     def open_projector(self, engine: "Engine") -> None:
         """Give the engine its projector, fetched or converted if need be, where there is one."""
         from ailia_loaders.hub.sources import find_projector
-        from ailia_py.projectors import load_projector
+        from ailia_py.projectors.projector import check_loadable, load_projector
 
-        if engine.projector is None and (source := self.mmproj or find_projector(self.model)):
+        if engine.projector is not None:
+            return
+        if source := self.mmproj or find_projector(self.model, check_loadable):
             engine.projector = load_projector(source, self.device, self.weights, self.image_tokens)
 
     def require_projector(self, engine: "Engine") -> "Projector":

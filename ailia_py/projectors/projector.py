@@ -24,7 +24,7 @@ from .idefics3 import Idefics3Preprocessor, Idefics3Tower
 from .ollama import OllamaTowers, holds_towers
 from .settings import Settings
 
-__all__ = ["ENCODERS", "Projector", "load_projector"]
+__all__ = ["ENCODERS", "Projector", "check_loadable", "load_projector"]
 
 
 class Preprocessor(Protocol):
@@ -70,6 +70,11 @@ _BUILT_IN = {
 }
 
 
+def check_loadable(file: GGUFFile) -> None:
+    """Raise what opening `file` would, as far as its header tells. Reads no weight."""
+    Projector(Weights(file, "float32", torch.device("cpu")))
+
+
 def load_projector(
     source: str | os.PathLike[str],
     device: str | torch.device | None = None,
@@ -85,7 +90,7 @@ def load_projector(
     if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
         raise InvalidInputError(f"image_tokens must be a positive integer, not {image_tokens!r}")
     place = pick_device(device)
-    w = Weights(GGUFFile(resolve_projector(source)), weights, place)
+    w = Weights(GGUFFile(resolve_projector(source, check_loadable)), weights, place)
     return Projector(w, image_tokens, device_chosen=device is not None)
 
 

@@ -11,7 +11,7 @@ from ailia_loaders.convert import check_model
 from ailia_loaders.errors import AiliaError, UnsupportedError
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.hub.sources import resolve_checkpoint, resolve_model, resolve_projector
-from ailia_py import load_model
+from ailia_py import load_model, load_projector
 from ailia_py.cli import execute
 from ailia_py.models import check_loadable
 from support.hub import REPOSITORY, downloaded
@@ -35,6 +35,7 @@ def hold_gguf(hub, tmp_path, metadata, tensors=None):
         ({"general.architecture": "mamba"}, {}, "'mamba'; the supported ones are .*llama"),
         ({"general.architecture": "gemma4-assistant"}, {}, "an MTP assistant"),
         ({"general.architecture": "clip"}, {}, "a projector"),
+        ({"llama.no_such_setting": 1}, {}, "llama.no_such_setting"),
         ({"tokenizer.ggml.pre": "no-such"}, {}, "no-such"),
         ({}, {"blk.0.ffn_up.weight": None, "blk.0.ffn_up_exps.weight": np.ones(4)}, "ffn_up"),
     ],
@@ -61,6 +62,16 @@ def test_a_supported_gguf_is_downloaded_and_then_asks_nothing(hub):
     assert path.read_bytes() == hub.files["m.gguf"]
     hub.requests.clear()
     assert resolve_model(REPOSITORY, check_loadable) == path and not hub.requests
+
+
+def test_a_projector_is_judged_by_its_header(hub, tmp_path):
+    good = tiny_idefics3().mmproj()
+    bad = rewrite(good, tmp_path / "bad.gguf", {"clip.projector_type": "no-such"})
+    hub.files = {"mmproj-BF16.gguf": bad.read_bytes(), "mmproj-F32.gguf": good.read_bytes()}
+    with pytest.raises(UnsupportedError, match=r"was not downloaded: .*no-such"):
+        load_projector(REPOSITORY)
+    assert not downloaded()
+    assert load_projector(f"{REPOSITORY}:mmproj-F32.gguf").has_vision
 
 
 def test_a_split_model_is_judged_by_all_its_parts(hub, tmp_path):

@@ -54,17 +54,23 @@ def resolve_assistant(source: Source) -> Path:
     )
 
 
-def resolve_projector(source: Source) -> Path:
-    """The projector's GGUF file: `source` itself if it is a file, else the one that it holds."""
-    path = _resolve_gguf(source, _projector_in, of_file=lambda path: path)
+def resolve_projector(source: Source, check: HeaderCheck | None = None) -> Path:
+    """The projector's GGUF file: `source` itself if it is a file, else the one that it holds.
+
+    `check` is as for `resolve_model`.
+    """
+    path = _resolve_gguf(source, partial(_projector_in, check), of_file=lambda path: path)
     if path is None:
         raise FileAccessError(f"{source} has no projector (mmproj)")
     return path
 
 
-def find_projector(source: Source) -> Path | None:
-    """The projector in the repository or folder `source`, if any. A single file brings none."""
-    return _resolve_gguf(source, _projector_in, of_file=lambda path: None)
+def find_projector(source: Source, check: HeaderCheck | None = None) -> Path | None:
+    """The projector in the repository or folder `source`, if any. A single file brings none.
+
+    `check` is as for `resolve_model`.
+    """
+    return _resolve_gguf(source, partial(_projector_in, check), of_file=lambda path: None)
 
 
 def resolve_checkpoint(source: Source, check: Callable[[Path], None] | None = None) -> Path:
@@ -180,9 +186,11 @@ def _model_in(
     return cached.path
 
 
-def _projector_in(outdated: list[Path], folder: ModelFolder, type: str | None) -> Path | None:
+def _projector_in(
+    check: HeaderCheck | None, outdated: list[Path], folder: ModelFolder, type: str | None
+) -> Path | None:
     if name := folder.gguf_projector(type):
-        return folder.fetch_gguf(name)
+        return folder.fetch_gguf(name, check)
     if not folder.has_checkpoint or folder.gguf_model(type):
         return None
     from ailia_loaders import convert
