@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 # Raise it when a converter writes something else than before: cached conversions are made again.
-VERSION = 2
+VERSION = 3
 
 StrPath = str | os.PathLike[str]
 Converter = Callable[[Checkpoint], Conversion]
