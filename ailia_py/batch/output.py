@@ -123,7 +123,8 @@ class Batch:
     def _resume(self) -> set[int]:
         """Count the results that are kept, and return the line numbers of those to be run again."""
         self._file.seek(0)
-        data, failures = b"\n", set()
+        data = b"\n"
+        failures: set[int] = set()
         for number, data in enumerate(self._file, 1):
             if not data.strip():
                 continue
