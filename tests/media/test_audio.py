@@ -1,27 +1,16 @@
-import io
 import sys
 from contextlib import suppress
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import torchaudio
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ailia_loaders.errors import InvalidInputError, MediaBufferError, UnsupportedError
-from ailia_loaders.media import audio, open_audio
-
-
-def tone(rate, seconds=1.0):
-    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
-
-
-def encode(signal, rate, format="WAV", subtype=None, **options):
-    buffer = io.BytesIO()
-    soundfile.write(buffer, signal, rate, subtype, format=format, **options)
-    return buffer.getvalue()
+from ailia_loaders.media import open_audio, sndfile
+from support.recordings import encode, tone
 
 
 def error_from_tone(source, seconds=1.0):
@@ -50,7 +39,7 @@ def test_odd_rates_keep_their_pitch_and_length(rate):
     [("FLAC", None, 1e-3), ("MP3", None, 0.02), ("OGG", "VORBIS", 0.04), ("OGG", "OPUS", 0.04)],
 )
 def test_compressed_formats_across_blocks(monkeypatch, tmp_path, format, subtype, tolerance):
-    monkeypatch.setattr(audio, "_BLOCK_VALUES", 5000)
+    monkeypatch.setattr(sndfile, "BLOCK_VALUES", 5000)
     (path := tmp_path / "音声.WAV").write_bytes(encode(tone(48000), 48000, format, subtype))
     assert error_from_tone(path) < tolerance
 
@@ -95,7 +84,7 @@ def test_pieces_join_to_the_whole_signal_resampled_at_once(rate, frames, block, 
     signal = torch.rand(frames, generator=torch.Generator().manual_seed(frames)) - 0.5
     whole = torchaudio.transforms.Resample(rate, 16000, lowpass_filter_width=16)(signal)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(audio, "_BLOCK_VALUES", block)
+        patch.setattr(sndfile, "BLOCK_VALUES", block)
         media = open_audio(encode(signal.numpy(), rate, subtype="FLOAT"))
         pieces = list(media.pieces(size))
     assert all(len(piece) == size for piece in pieces[:-1])
@@ -160,7 +149,8 @@ def test_bad_rates(rate):
 def test_the_duration_limit_comes_from_the_header():
     flac = bytearray(encode(tone(16000), 16000, "FLAC"))
     flac[22:26] = (16000 * 7200).to_bytes(4)
-    assert open_audio(flac).seconds == 7200
+    with pytest.raises(MediaBufferError, match="cut off after 16,000 of its 115,200,000"):
+        open_audio(flac)
     flac[22:26] = (16000 * 7201).to_bytes(4)
     with pytest.raises(InvalidInputError, match="limit of 7,200 s"):
         open_audio(flac)

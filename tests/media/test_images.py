@@ -1,3 +1,4 @@
+import io
 import struct
 import subprocess
 import sys
@@ -5,13 +6,13 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-import imagecodecs
+import av
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from ailia_loaders.errors import FileAccessError, InvalidInputError, MediaBufferError
 from ailia_loaders.media import open_image, raw_rgb
@@ -23,6 +24,13 @@ def pixels(source):
     image = media.decode()
     assert (image.mode, image.size) == ("RGB", (media.width, media.height))
     return np.asarray(image).astype(int)
+
+
+def by_ffmpeg(format, values, layout):
+    codec = av.CodecContext.create(format, "w")
+    (codec.height, codec.width), codec.pix_fmt = values.shape[:2], layout
+    [packet] = codec.encode(av.VideoFrame.from_ndarray(values, layout))
+    return bytes(packet)
 
 
 def png_header(width, height):
@@ -66,6 +74,79 @@ def test_exif_orientation_is_undone(tmp_path, format, orientation):
         assert np.array_equal(pixels(photo), upright)
 
 
+@pytest.mark.parametrize("format", ["HEIC", "AVIF"])
+@pytest.mark.parametrize("orientation", [1, 2, 3, 6, 8])
+def test_a_phone_photo_is_turned_once(format, orientation):
+    stored = picture().resize((96, 72))
+    stored.getexif()[0x0112] = orientation
+    upright = ImageOps.exif_transpose(stored)
+    data = encode(format, picture().resize((96, 72)), exif=stored.getexif().tobytes(), quality=90)
+    assert np.abs(pixels(data) - upright).mean() < 4
+
+
+@pytest.mark.parametrize("format", ["HEIC", "AVIF"])
+def test_transparency_in_a_phone_photo(format):
+    assert pixels(encode(format, Image.new("RGBA", (64, 64), (0, 0, 0, 0)))).min() > 250
+
+
+def test_only_heic_needs_the_media_extra(monkeypatch):
+    files = {format: encode(format, noise(9, 6)) for format in FORMATS}
+    for module in ("av", "pillow_heif"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(MediaBufferError, match=r"HEIC .* pip install '\.\[media\]'"):
+        open_image(files.pop("HEIC"))
+    assert {pixels(data).shape for data in files.values()} == {(6, 9, 3)}
+
+
+@pytest.mark.parametrize("chunk", ["iCCP", "zTXt", "iTXt", "after the pixels"])
+def test_a_png_with_megabytes_of_metadata(chunk):
+    info, options, text = PngImagePlugin.PngInfo(), {}, "<li>a step</li>" * 200_000
+    if chunk == "iCCP":
+        options = {"icc_profile": text.encode()}
+    elif chunk == "iTXt":
+        info.add_itxt("XML:com.adobe.xmp", text, zip=True)
+    else:
+        info.add_text("history", text, zip=True)
+    data = encode("PNG", noise(9, 6), pnginfo=info, **options)
+    if chunk == "after the pixels":
+        end = data.index(b"IDAT") - 4
+        data = data[:33] + data[end:-12] + data[33:end] + data[-12:]
+    assert np.array_equal(pixels(data), noise(9, 6))
+    with pytest.raises(ValueError, match="too large"):  # the host's own Pillow is as it was
+        Image.open(io.BytesIO(data)).load()
+
+
+@pytest.mark.parametrize("zip", [False, True])
+def test_a_png_text_says_which_way_is_up(zip):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    xmp, profile = PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
+    xmp.add_itxt("XML:com.adobe.xmp", " " * (2 << 20) + '<a tiff:Orientation="6"/>', zip=zip)
+    profile.add_text("Raw profile type exif", f"\nexif\n32\n{exif.tobytes().hex()}", zip=zip)
+    for info in (xmp, profile):
+        data = encode("PNG", noise(9, 6), pnginfo=info)
+        assert np.array_equal(pixels(data), np.rot90(noise(9, 6), -1))
+
+
+JPEG_LAYOUTS = [{}, {"progressive": True}, {"restart_marker_blocks": 1}, {"optimize": True}]
+
+
+@pytest.mark.parametrize("options", JPEG_LAYOUTS, ids=str)
+def test_a_jpeg_that_lacks_only_its_end_marker(options):
+    for seed, mode in enumerate(["RGB", "L", "CMYK"] * 4):
+        data = encode("JPG", noise(40, 24, seed).convert(mode), **options)
+        assert np.array_equal(pixels(data[:-2]), pixels(data))
+        assert np.array_equal(pixels(data[:-1]), pixels(data))
+
+
+@pytest.mark.parametrize("options", JPEG_LAYOUTS, ids=str)
+def test_a_jpeg_that_lacks_more_is_refused_wherever_it_ends(options):
+    data = encode("JPG", noise(32, 16), quality=30, **options)
+    for end in range(data.index(b"\xff\xda"), len(data) - 4):
+        with pytest.raises(MediaBufferError):
+            pixels(data[:end])
+
+
 def test_damaged_exif_is_ignored():
     assert pixels(encode("JPG", noise(12, 8), exif=b"Exif\0\0garbage!")).shape == (8, 12, 3)
 
@@ -92,7 +173,7 @@ def test_deep_pixels_are_scaled_not_clipped():
         encode("TIFF", Image.fromarray(deep.astype(">u2"))),
         encode("TIFF", Image.fromarray(deep.astype(np.int32))),
         encode("TIFF", Image.fromarray(np.float32(deep / 65535))),
-        imagecodecs.png_encode(np.stack([deep] * 3, -1)),
+        by_ffmpeg("png", np.stack([deep] * 3, -1), "rgb48be"),
     ]
     for source in sources:
         assert pixels(source)[0, :, 0].tolist() == [0, 100, 255]
@@ -118,8 +199,21 @@ def test_an_animation_gives_its_first_frame(format):
 
 def test_hdr_is_gamma_encoded_and_clipped():
     light = np.repeat(np.float32([[[0.25] * 3, [0, 0, 0], [90, 90, 90]]]), 10, axis=1)
-    data = imagecodecs.rgbe_encode(light, header=True, rle=True)
+    data = by_ffmpeg("hdr", light, "gbrpf32le")
     assert pixels(data)[0, ::10, 0].tolist() == [round(255 * 0.25 ** (1 / 2.2)), 0, 255]
+
+
+@pytest.mark.parametrize("width", [3, 8, 300])
+def test_hdr_agrees_with_ffmpeg_and_is_refused_if_cut(width):
+    light = np.random.default_rng(0).uniform(0, 1, (3, width, 3)).astype(np.float32)
+    light[1, 1:] = 0.5
+    data = by_ffmpeg("hdr", light, "gbrpf32le")
+    [frame] = av.CodecContext.create("hdr", "r").decode(av.Packet(data))
+    expected = (frame.to_ndarray() ** (1 / 2.2) * 255).round()
+    assert np.array_equal(pixels(data), expected)
+    for missing in range(1, 30):
+        with pytest.raises(MediaBufferError):
+            pixels(data[:-missing])
 
 
 def test_hdr_headers_as_programs_write_them():
@@ -210,10 +304,11 @@ def test_a_pillow_image_is_copied():
     assert np.array_equal(pixels(media), noise(3, 3))
 
 
-def test_a_png_imports_neither_torchaudio_nor_imagecodecs():
+def test_libraries_load_on_use_and_leave_pillow_as_it_was():
     program = (
-        "import sys; from ailia_loaders.media import open_image;"
+        "import sys; from PIL import Image, ImageFile; from ailia_loaders.media import open_image;"
+        "assert not {'av', 'pillow_heif', 'torch'} & sys.modules.keys();"
         "open_image(sys.stdin.buffer.read()).decode();"
-        "sys.exit('torchaudio' in sys.modules or 'imagecodecs' in sys.modules)"
+        "assert 'HEIF' not in Image.OPEN and not ImageFile.LOAD_TRUNCATED_IMAGES"
     )
-    subprocess.run([sys.executable, "-c", program], input=encode("PNG"), check=True)
+    subprocess.run([sys.executable, "-c", program], input=encode("HEIC", noise(9, 6)), check=True)

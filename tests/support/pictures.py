@@ -5,11 +5,12 @@ import itertools
 import struct
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageDraw
 
-FORMATS = ("JPG", "PNG", "TGA", "BMP", "PSD", "GIF", "HDR", "PIC", "WEBP", "TIFF")
+FORMATS = ("JPG", "PNG", "TGA", "BMP", "PSD", "GIF", "HDR", "PIC", "WEBP", "TIFF", "HEIC", "AVIF")
 # HDR is among these only for pictures like this one, whose channels are all 0 or 255.
-LOSSLESS = tuple(name for name in FORMATS if name != "JPG")
+LOSSLESS = tuple(name for name in FORMATS if name not in ("JPG", "HEIC", "AVIF"))
 
 
 def picture():
@@ -28,11 +29,17 @@ def noise(width, height, seed=0):
 def encode(format, image=None, **options):
     """The bytes of a file in one of FORMATS, holding `image` or the test picture."""
     image = picture() if image is None else image
-    if writer := {"PSD": _psd, "HDR": _hdr, "PIC": _pic}.get(format):
+    if writer := {"PSD": _psd, "HDR": _hdr, "PIC": _pic, "HEIC": _heic}.get(format):
         return writer(image, **options)
     defaults = {"JPG": {"quality": 95}, "WEBP": {"lossless": True}}.get(format, {})
     buffer = io.BytesIO()
     image.save(buffer, "JPEG" if format == "JPG" else format, **defaults | options)
+    return buffer.getvalue()
+
+
+def _heic(image, **options):
+    buffer = io.BytesIO()
+    pillow_heif.from_pillow(image).save(buffer, enc_params={"preset": "ultrafast"}, **options)
     return buffer.getvalue()
 
 

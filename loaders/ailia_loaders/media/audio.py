@@ -5,27 +5,28 @@ PyTorch is imported only to decode, so that a history can be checked without it.
 
 from __future__ import annotations
 
-import io
 import itertools
 import math
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
+from operator import itemgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
-import soundfile
 
-from ailia_loaders.errors import InvalidInputError, UnsupportedError
-from ailia_loaders.media import mp3
-from ailia_loaders.media.content import Content, Encoded, digest_of, read_content
+from ailia_loaders.errors import AiliaError, InvalidInputError, UnsupportedError
+from ailia_loaders.media import containers, ogg, sndfile
+from ailia_loaders.media.content import NEEDS_EXTRA, Content, Encoded, digest_of, read_content
 
 if TYPE_CHECKING:
     import torch
+
+    from ailia_loaders.media import ffmpeg
 
 __all__ = [
     "MAX_BYTES",
@@ -42,15 +43,16 @@ MAX_SECONDS = 2 * 3600  # Gemma 4's whole context of 131,072 positions holds 87 
 MAX_BYTES = 2 << 30
 MAX_RATE = 1_000_000
 
-_BLOCK_VALUES = 1 << 18
-_UNKNOWN_LENGTH = 2**63 - 1  # what libsndfile reports for a FLAC or Ogg stream
+_FORMAT_NAMES = "WAV, MP3, FLAC, Ogg, M4A, WebM, AAC, AMR, AIFF or CAF"
 _MAX_PEAK = 100.0  # float audio may overshoot 1.0, but this far it is on an integer scale
 _ZERO_CROSSINGS = 16  # of the resampling filter, on each side
+
+_Block = tuple[int, np.ndarray]  # the rate, and [frames, channels]
 
 
 @dataclass(frozen=True)
 class AudioMedia:
-    """A recording that is not yet decoded."""
+    """A recording that is held as it came, and decoded when needed."""
 
     kind: ClassVar[Literal["audio"]] = "audio"
     digest: str
@@ -99,14 +101,7 @@ def open_audio(source: AudioSource) -> AudioMedia:
     if isinstance(source, np.ndarray) or _is_tensor(source):
         raise InvalidInputError("a waveform needs its sample rate: pass (waveform, rate)")
     content = read_content("audio", source, MAX_BYTES)
-    digest = digest_of("audio", content.data)
-    with _open_stream(content) as stream:
-        frames, rate, is_mp3 = stream.frames, stream.samplerate, stream.format == "MP3"
-    if is_mp3 and (reopened := mp3.with_open_length(content.data, rate)):
-        content, frames = replace(content, data=reopened), _UNKNOWN_LENGTH
-    if frames == _UNKNOWN_LENGTH:
-        frames = _count_frames(content, rate)
-    return _describe(content, digest, frames, rate, partial(_read_exactly, content, frames))
+    return _describe(content, digest_of("audio", content.data), partial(_read_blocks, content))
 
 
 def import_torchaudio() -> ModuleType:
@@ -127,66 +122,55 @@ def _is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _describe(
-    content: Content,
-    digest: str,
-    frames: int,
-    rate: int,
-    blocks: Callable[[], Iterable[np.ndarray]],
-) -> AudioMedia:
-    if frames == 0:
+def _describe(content: Content, digest: str, blocks: Callable[[], Iterable[_Block]]) -> AudioMedia:
+    """Counts the samples by decoding them, since a header may state too few, too many or none."""
+    lengths, seconds = [], 0.0
+    for rate, run in itertools.groupby(blocks(), itemgetter(0)):
+        if rate > MAX_RATE:
+            raise InvalidInputError(f"{content.name} has {rate:,} Hz; the limit is {MAX_RATE:,}")
+        frames = 0
+        for _, block in run:
+            frames += len(block)
+            _check_duration(content, seconds + frames / rate)
+        seconds += frames / rate
+        lengths.append(max(1, round(frames * _resampling_ratio(rate))))
+    if not lengths:
         raise content.undecodable("it holds no samples")
-    if rate > MAX_RATE:
-        raise InvalidInputError(f"{content.name} has {rate:,} Hz; the limit is {MAX_RATE:,}")
-    if frames > MAX_SECONDS * rate:
+    return AudioMedia(digest, sum(lengths), partial(_mono_16k, content, blocks, lengths))
+
+
+def _check_duration(content: Content, seconds: float) -> None:
+    if seconds > MAX_SECONDS:
         raise InvalidInputError(f"{content.name} lasts more than the limit of {MAX_SECONDS:,} s")
-    ratio = _resampling_ratio(rate)
-    samples = max(1, round(frames * ratio))
-    return AudioMedia(digest, samples, partial(_mono_16k, content, blocks, ratio))
 
 
-class _Stream(soundfile.SoundFile):
-    def seekable(self) -> bool:
-        # Otherwise soundfile seeks after every read, and seeking garbles the next MP3 frames.
-        return False
-
-
-def _open_stream(content: Content) -> _Stream:
+def _read_blocks(content: Content) -> Iterator[_Block]:
     try:
-        return _Stream(io.BytesIO(content.data))
-    except soundfile.LibsndfileError as error:
-        cause = f"it is not valid WAV, MP3, FLAC or Ogg data ({error.error_string})"
-        raise content.undecodable(cause) from error
+        for data in containers.joined_files(content.data):
+            recording = _open_recording(data)
+            _check_duration(content, recording.stated_seconds)
+            yield from recording.blocks()
+    except AiliaError:
+        raise
+    except ValueError as error:
+        raise content.undecodable(error) from error
 
 
-def _read_blocks(content: Content) -> Iterator[np.ndarray]:
-    """Float32 `[frames, channels]`, up to the end of the data."""
-    with _open_stream(content) as stream:
-        size = min(_BLOCK_VALUES // stream.channels, 10 * stream.samplerate)
-        try:
-            while len(block := stream.read(size, "float32", always_2d=True)):
-                yield block
-        except soundfile.LibsndfileError as error:
-            raise content.undecodable(f"it is damaged ({error.error_string})") from error
-
-
-def _read_exactly(content: Content, frames: int) -> Iterator[np.ndarray]:
-    found = 0
-    for block in _read_blocks(content):
-        found += len(block)
-        yield block
-    if found < frames:
-        raise content.undecodable(f"it is cut off after {found:,} of its {frames:,} samples")
-
-
-def _count_frames(content: Content, rate: int) -> int:
-    """For a stream that was written before its length was known."""
-    frames = 0
-    for block in _read_blocks(content):
-        frames += len(block)
-        if frames > MAX_SECONDS * rate:
-            break
-    return frames
+def _open_recording(data: bytes) -> sndfile.Recording | ffmpeg.Recording:
+    """libsndfile comes first, so that the extra changes nothing about what is read without it."""
+    data = containers.with_true_size(data)
+    if data.startswith(ogg.MAGIC):
+        ogg.check_pages(data)
+    if recording := sndfile.Recording.open(data):
+        return recording
+    try:
+        from ailia_loaders.media import ffmpeg
+    except ImportError as error:
+        cause = "it is not valid WAV, MP3, FLAC, Vorbis or Opus data, and M4A, WebM and others"
+        raise ValueError(f"{cause} {NEEDS_EXTRA}") from error
+    if track := ffmpeg.Recording.open(data):
+        return track
+    raise ValueError(f"it is not valid {_FORMAT_NAMES} data")
 
 
 def _from_waveform(waveform: Any, rate: Any) -> AudioMedia:
@@ -207,35 +191,45 @@ def _from_waveform(waveform: Any, rate: Any) -> AudioMedia:
     array = array.reshape(len(array), -1)
     if array.shape[0] < array.shape[1]:  # the shorter axis is the channels
         array = array.T
-    signal = _to_unit_range(content, array).mean(axis=1, keepdims=True)
+    if array.dtype.kind != "f" and (array.dtype.kind not in "iu" or array.itemsize > 4):
+        raise content.undecodable(
+            f"samples must be floats or 8- to 32-bit integers, not {array.dtype}"
+        )
+    signal = _to_unit_range(array).mean(axis=1, keepdims=True)
     hertz = int(float(rate))
-    sections = math.ceil(len(signal) / min(_BLOCK_VALUES, 10 * hertz))
+    sections = math.ceil(len(signal) / min(sndfile.BLOCK_VALUES, 10 * hertz))
     digest = digest_of(f"waveform {hertz}", signal.tobytes())
-    return _describe(content, digest, len(signal), hertz, partial(np.array_split, signal, sections))
+    blocks = [(hertz, block) for block in np.array_split(signal, sections)]
+    return _describe(content, digest, blocks.copy)
 
 
-def _to_unit_range(content: Content, array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind == "f":
-        return array.astype(np.float32, copy=False)
-    if array.dtype.kind in "iu" and array.itemsize <= 4:
-        half = 2.0 ** (8 * array.itemsize - 1)
-        return array.astype(np.float32) / half - (array.dtype.kind == "u")
-    raise content.undecodable(f"samples must be floats or 8- to 32-bit integers, not {array.dtype}")
+def _to_unit_range(samples: np.ndarray) -> np.ndarray:
+    """Floats as float32, and integers scaled by their type's range."""
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    half = 2.0 ** (8 * samples.itemsize - 1)
+    return samples.astype(np.float32) / half - (samples.dtype.kind == "u")
 
 
 def _mono_16k(
-    content: Content, blocks: Callable[[], Iterable[np.ndarray]], ratio: Fraction
+    content: Content, blocks: Callable[[], Iterable[_Block]], lengths: list[int]
 ) -> Iterator[torch.Tensor]:
+    """`lengths` has the samples to give for each run of blocks that share a rate."""
     import torch
 
     def mono(block: np.ndarray) -> torch.Tensor:
+        block = _to_unit_range(block)
         peak = np.abs(block).max()
         if not peak <= _MAX_PEAK:  # also true for NaN
             raise content.undecodable(f"float samples belong in [-1, 1], but one is {peak:g}")
         return torch.from_numpy(block).mean(dim=1)
 
-    signal = map(mono, blocks())
-    return signal if ratio == 1 else _resample(signal, ratio)
+    runs = itertools.groupby(blocks(), itemgetter(0))
+    for (rate, run), missing in zip(runs, lengths, strict=True):
+        signal, ratio = (mono(block) for _, block in run), _resampling_ratio(rate)
+        for block in signal if ratio == 1 else _resample(signal, ratio):
+            yield block[:missing]
+            missing = max(0, missing - len(block))
 
 
 def _resampling_ratio(rate: int) -> Fraction:

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from ailia_loaders.errors import AiliaError, InvalidInputError, MediaBufferError
-from ailia_loaders.media import radiance, softimage
-from ailia_loaders.media.content import Content, Encoded, digest_of, read_content
+from ailia_loaders.media import jpeg, png, radiance, softimage
+from ailia_loaders.media.content import NEEDS_EXTRA, Content, Encoded, digest_of, read_content
 
 __all__ = [
     "MAX_BYTES",
@@ -30,9 +30,9 @@ MAX_PIXELS = 250_000_000  # the largest phone sensors have 200 million
 MAX_SIDE = 250_000  # resampling needs memory for each row and column, however thin the image
 MAX_BYTES = 1 << 30
 
-_FORMAT_NAMES = "JPG, PNG, TGA, BMP, PSD, GIF, HDR, PIC, WebP or TIFF"
+_FORMAT_NAMES = "JPG, PNG, TGA, BMP, PSD, GIF, HDR, PIC, WebP, TIFF, HEIC or AVIF"
 # Pillow knows many more, some of which start other programs. TGA has no signature, so it is last.
-_PILLOW_PLUGINS = ("Jpeg", "Png", "WebP", "Gif", "Bmp", "Tiff", "Psd", "Tga")
+_PILLOW_PLUGINS = ("Jpeg", "WebP", "Gif", "Bmp", "Tiff", "Psd", "Tga")
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -142,13 +142,27 @@ def _decode(content: Content, orientation: int) -> Image.Image:
         elif content.data.startswith(radiance.MAGIC):
             image = radiance.decode(content.data)
         else:
-            image = _open_with_pillow(content.data)
-            image.load()
+            image = _decode_with_pillow(content.data)
         return _to_upright_rgb(image, orientation)
+
+
+def _decode_with_pillow(data: bytes) -> Image.Image:
+    image = _open_with_pillow(data)
+    try:
+        image.load()
+    except OSError as error:
+        if image.format == "JPEG" and "truncated" in str(error):
+            return jpeg.decode_unterminated(data)
+        raise
+    return image
 
 
 def _open_with_pillow(data: bytes) -> Image.Image:
     """`Image.open` refuses 200-megapixel photos unless a setting of the whole process changes."""
+    if data.startswith(png.MAGIC):
+        return png.open_png(data)
+    if data.startswith(b"ftyp", 4):
+        return _open_heif(data)
     for plugin in _PILLOW_PLUGINS:
         importlib.import_module(f"PIL.{plugin}ImagePlugin")
         factory, accepts = Image.OPEN[plugin.upper()]
@@ -158,6 +172,22 @@ def _open_with_pillow(data: bytes) -> Image.Image:
         elif accepts(data[:16]):
             return factory(io.BytesIO(data), "")
     raise ValueError(f"it is not in {_FORMAT_NAMES} format")
+
+
+def _open_heif(data: bytes) -> Image.Image:
+    """HEIC and AVIF share a container. No opener is registered: that would change `Image.open`."""
+    brands = data[8 : min(int.from_bytes(data[:4]), 256)]
+    if b"avif" in brands or b"avis" in brands:
+        from PIL.AvifImagePlugin import AvifImageFile
+
+        return AvifImageFile(io.BytesIO(data))
+    if not any(brand in brands for brand in (b"hei", b"hev", b"mif1", b"msf1")):
+        raise ValueError(f"it is a video or other data, not in {_FORMAT_NAMES} format")
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError as error:
+        raise ValueError(f"HEIC pictures {NEEDS_EXTRA}") from error
+    return HeifImageFile(io.BytesIO(data))
 
 
 def _orientation(image: Image.Image) -> int:

@@ -6,12 +6,21 @@ from the first bit rate and stops reading there, which can drop most of a record
 
 import re
 
-__all__ = ["with_open_length"]
+from ailia_loaders.media import tags
+
+__all__ = ["first_frame", "with_open_length"]
 
 _LAYER_3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]..", re.DOTALL)
 _LENGTH_TAG = re.compile(rb"(?:Xing|Info)...(.)....(....)", re.DOTALL)
 _HAS_FRAMES, _HAS_BYTES = 1, 2
+_MAX_JUNK = 1 << 16  # bytes
 _ENDLESS = 1 << 24  # frames: several days
+
+
+def first_frame(data: bytes, place: int) -> int:
+    """Where the frames begin, after any junk at `place`. If none do, `place`."""
+    frame = _LAYER_3_FRAME.search(data, place, place + _MAX_JUNK)
+    return frame.start() if frame else place
 
 
 def with_open_length(data: bytes, rate: int) -> bytes | None:
@@ -19,23 +28,17 @@ def with_open_length(data: bytes, rate: int) -> bytes | None:
 
     None if the length that it states is sound.
     """
-    frame = _LAYER_3_FRAME.search(data, start := _id3_size(data), start + (1 << 16))
+    frame = _LAYER_3_FRAME.search(data, start := tags.after_id3(data), start + _MAX_JUNK)
     if frame is None or (frame.start() > start and any(data[start : frame.start()])):
         return data  # layer I or II, whose constant bit rate makes the guess long enough
     frames = memoryview(data)[frame.start() :]
     if tag := _LENGTH_TAG.search(frames, 0, 64):
         flags, stated_bytes = tag[1][0], int.from_bytes(tag[2], "big")
-        # Files joined end to end state only the first one's length. 128 bytes are an ID3v1 tag.
-        is_joined = flags & _HAS_BYTES and len(frames) > stated_bytes + 128
+        # Files joined end to end state only the first one's length.
+        is_joined = flags & _HAS_BYTES and not tags.is_trailer(data, frame.start() + stated_bytes)
         if flags & _HAS_FRAMES and not is_joined:
             return None
     return _length_frame(frame[0], rate) + frames
-
-
-def _id3_size(data: bytes) -> int:
-    if not data.startswith(b"ID3"):
-        return 0
-    return 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(data[6:10])))
 
 
 def _length_frame(header: bytes, rate: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Radiance HDR: the size from its header here, the pixels from imagecodecs."""
+"""Radiance HDR, which Pillow lacks. A pixel is three mantissas and the exponent that they share."""
 
 import re
 
@@ -22,6 +22,7 @@ _ORIENTATIONS = {
     b"+X+Y": 8,
 }
 _GAMMA = 2.2
+_RUN = 128  # a count above this repeats one byte, and any other copies that many
 
 
 def read_header(data: bytes) -> tuple[int, int, int]:
@@ -32,16 +33,43 @@ def read_header(data: bytes) -> tuple[int, int, int]:
 
 def decode(data: bytes) -> Image.Image:
     """The pixels as stored, gamma-encoded for display. Light above 1.0 becomes white."""
-    import imagecodecs
-
     width, height, _ = read_header(data)
-    # The library accepts only the plainest header, so it gets that one.
-    header = b"#?RADIANCE\nFORMAT=32-bit_rle_rgbe\n\n-Y %d +X %d\n" % (height, width)
-    light = imagecodecs.rgbe_decode(header + data[_resolution(data).end() :])
-    light.clip(0, 1, out=light)
-    light **= 1 / _GAMMA
-    light *= 255
-    return Image.fromarray(light.round(out=light).astype(np.uint8))
+    place, lines = _resolution(data).end(), []
+    for _ in range(height):
+        line, place = _read_line(data, place, width)
+        lines.append(line)
+    rgbe = np.stack(lines)
+    return Image.fromarray(_display_values()[rgbe[..., 3:], rgbe[..., :3]])
+
+
+def _display_values() -> np.ndarray:
+    """8-bit values by `[exponent, mantissa]`."""
+    light = np.arange(256) * 2.0 ** (np.arange(256)[:, None] - 136)
+    return (light.clip(0, 1) ** (1 / _GAMMA) * 255).round().astype(np.uint8)
+
+
+def _read_line(data: bytes, place: int, width: int) -> tuple[np.ndarray, int]:
+    """The scanline at `place` as `[width, 4]`, and where it ends."""
+    size = 4 * width
+    if not (8 <= width < 1 << 15 and data.startswith(b"\2\2" + width.to_bytes(2), place)):
+        if place + size > len(data):
+            raise ValueError("the HDR data is cut off")
+        return np.frombuffer(data, np.uint8, size, place).reshape(width, 4), place + size
+    line, place = bytearray(), place + 4
+    while len(line) < size:  # channel after channel
+        if place >= len(data):
+            raise ValueError("the HDR data is cut off")
+        if (count := data[place]) > _RUN:
+            line += data[place + 1 : place + 2] * (count - _RUN)
+            place += 2
+        elif count:
+            line += data[place + 1 : place + 1 + count]
+            place += 1 + count
+        else:
+            raise ValueError("an HDR run is empty")
+    if len(line) > size:
+        raise ValueError("an HDR run passes the end of its scanline")
+    return np.frombuffer(line, np.uint8).reshape(4, width).T, place
 
 
 def _resolution(data: bytes) -> re.Match[bytes]:
