@@ -16,7 +16,9 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from ailia_loaders.errors import FileAccessError, InvalidInputError, MediaBufferError
 from ailia_loaders.media import open_image, raw_rgb
-from support.pictures import FORMATS, LOSSLESS, encode, noise, picture
+from support.pictures import LOSSLESS, encode, noise, picture
+
+FORMATS = (*LOSSLESS, "JPG", "HEIC", "AVIF")
 
 
 def pixels(source):

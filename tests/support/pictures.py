@@ -8,9 +8,9 @@ import numpy as np
 import pillow_heif
 from PIL import Image, ImageDraw
 
-FORMATS = ("JPG", "PNG", "TGA", "BMP", "PSD", "GIF", "HDR", "PIC", "WEBP", "TIFF", "HEIC", "AVIF")
+FORMATS = ("JPG", "PNG", "TGA", "BMP", "PSD", "GIF", "HDR", "PIC", "WEBP", "TIFF")
 # HDR is among these only for pictures like this one, whose channels are all 0 or 255.
-LOSSLESS = tuple(name for name in FORMATS if name not in ("JPG", "HEIC", "AVIF"))
+LOSSLESS = tuple(name for name in FORMATS if name != "JPG")
 
 
 def picture():
@@ -27,7 +27,7 @@ def noise(width, height, seed=0):
 
 
 def encode(format, image=None, **options):
-    """The bytes of a file in one of FORMATS, holding `image` or the test picture."""
+    """The bytes of a file in one of FORMATS, HEIC or AVIF, holding `image` or the test picture."""
     image = picture() if image is None else image
     if writer := {"PSD": _psd, "HDR": _hdr, "PIC": _pic, "HEIC": _heic}.get(format):
         return writer(image, **options)
