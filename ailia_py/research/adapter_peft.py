@@ -73,10 +73,18 @@ _ALLOWED = {
 }
 
 
+def _is_plain(key: str, value: object) -> bool:
+    if key in _ALLOWED:
+        return value in _ALLOWED[key]
+    # Trainers add notes, which PEFT skips. None of its variants is switched on by a string.
+    is_note = isinstance(value, str) or key.startswith("unsloth_")
+    return not value or is_note or key in _PLAIN
+
+
 def read(model: Decoder, config_path: Path, weights_path: Path) -> dict[str, Factors]:
     config = read_json(config_path)
     for key, value in config.items():
-        if value not in _ALLOWED[key] if key in _ALLOWED else value and key not in _PLAIN:
+        if not _is_plain(key, value):
             raise UnsupportedError(
                 f"{config_path} sets {key[:60]} to {value!r:.60}; only plain LoRA and rsLoRA work"
             )

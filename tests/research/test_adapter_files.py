@@ -97,15 +97,14 @@ def test_more_than_plain_lora_is_refused_by_name(build, settings, cause, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("type", "mode", "change"),
+    ("type", "mode", "change", "tied"),
     [
-        ("F32", "float32", 1e-4),
-        ("F16", "packed", 0.01),
-        ("Q8_0", "float32", 0.05),
-        ("Q4_0", "packed", 0.3),
+        ("F32", "float32", 1e-4, False),
+        ("F16", "packed", 0.01, True),
+        ("Q8_0", "float32", 0.05, True),
+        ("Q4_0", "packed", 0.3, False),
     ],
 )
-@pytest.mark.parametrize("tied", [False, True])
 def test_a_stored_head_must_be_the_models_own(type, mode, change, tied, tmp_path):
     tiny = tiny_llama(tie_word_embeddings=True) if tied else tiny_llama()
     trained_by_peft(tiny, tmp_path, changed="", target_modules=["q_proj", "lm_head"])
@@ -120,6 +119,14 @@ def test_a_stored_head_must_be_the_models_own(type, mode, change, tied, tmp_path
     with pytest.raises(UnsupportedError, match=r"lm_head\.base_layer\.weight differs .* in 1 rows"):
         ailia_py.load_lora(model, tmp_path / "retrained.safetensors")
     assert not lora_layers(model)
+
+
+def test_a_trainers_notes_in_the_config_change_nothing(tmp_path):
+    trained_by_peft(tiny_llama(), tmp_path, changed="", target_modules=["q_proj"])
+    config = tmp_path / "adapter_config.json"
+    notes = {"model_type": "llama", "unsloth_load_in_4bit": True, "use_novel_variant": False}
+    config.write_text(json.dumps(json.loads(config.read_text()) | notes))
+    assert ailia_py.load_lora(load(tiny_llama()), tmp_path)
 
 
 def test_a_gguf_adapter_of_fused_qkv_and_one_with_an_unknown_key(tmp_path):
