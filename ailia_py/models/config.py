@@ -1,6 +1,5 @@
 """A decoder's sizes, read from GGUF metadata and checked."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -151,10 +150,11 @@ class Hyperparameters:
         """A positive integer; 0 too, where that is the default."""
         return self._counted(key, self.get(key, default), least=0 if default == 0 else 1)
 
-    def real(self, key: str, default: float | None = None) -> float:
+    def real(self, key: str, default: float | None = None, most: float = 1e15) -> float:
+        """Zero, or a positive number that float32 can multiply and divide by."""
         value = self.get(key, default)
-        if not isinstance(value, int | float) or not 0 <= value < math.inf:
-            raise self.broken(key, f"{value!r:.40}, not a number of zero or more")
+        if not isinstance(value, int | float) or not (value == 0 or 1e-15 <= value <= most):
+            raise self.broken(key, f"{value!r:.40}, not 0 or a number from 1e-15 to {most:g}")
         return float(value)
 
     def per_layer(self, key: str, default: Any = None, least: int = 1) -> list[int]:
@@ -184,7 +184,7 @@ class Hyperparameters:
             vocabulary=table.shape[0],
             width=self.width,
             context_length=self.count("context_length"),
-            eps=self.real("attention.layer_norm_rms_epsilon"),
+            eps=self.real("attention.layer_norm_rms_epsilon", most=1),
             layers=tuple(layers),
             logit_cap=logit_cap,
         )

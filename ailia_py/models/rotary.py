@@ -66,7 +66,7 @@ def rotary_from(
         frequencies /= weights.tensor(f"{divisors}.weight", torch.float32, (size // 2,))
     scaling = hparams.get("rope.scaling.type", "linear")
     factor = hparams.real("rope.scaling.factor", 0.0) or 1
-    gain = hparams.real("rope.scaling.attn_factor", 1.0)
+    gain = hparams.real("rope.scaling.attn_factor", 1.0, most=100)
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":

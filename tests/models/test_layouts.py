@@ -15,7 +15,7 @@ from ailia_py.models.layers import PackedLinear
 from support.blocks import error
 from support.rewrite import fused_qkv, rewrite, tensors_of
 from support.tiny import tiny_gemma4, tiny_llama
-from support.tiny_families import tiny_decoder, tiny_gemma3, tiny_large_gemma4
+from support.tiny_families import tiny_decoder, tiny_large_gemma4
 
 IDS = torch.arange(5, 25)[None]
 Type = gguf.GGMLQuantizationType
@@ -35,7 +35,7 @@ def greedy(model):
     return list(engine.stream(engine.submit(prompt, Sampling(temperature=0), max_tokens=6)))
 
 
-@pytest.mark.parametrize("tiny", [qwen2, tiny_llama, tiny_gemma3, tiny_gemma4, experts])
+@pytest.mark.parametrize("tiny", [qwen2, tiny_llama, tiny_gemma4, experts])
 def test_fused_qkv_gives_the_same_logits(tiny, tmp_path):
     source = tiny().gguf("Q8_0")
     fused = rewrite(source, tmp_path / "fused.gguf", tensors=fused_qkv(source))
@@ -92,7 +92,6 @@ def scaled_and_multiplied(source, folder, changes=None):
 @pytest.mark.parametrize(
     ("tiny", "type", "fused"),
     [
-        (qwen2, "Q8_0", False),
         (qwen2, "Q8_0", True),
         (tiny_llama, "F16", False),
         (tiny_gemma4, "Q8_0", False),

@@ -11,6 +11,7 @@ from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import load_model, load_projector
 from ailia_py.cli import inspect
 from ailia_py.errors import AiliaError, BrokenFileError, UnsupportedError
+from ailia_py.models import read_model
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.weights import Weights
 from ailia_py.projectors import Projector
@@ -138,16 +139,38 @@ def test_the_settings_of_yarn(keys, settings, tmp_path):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
+        ("attention.layer_norm_rms_epsilon", 3e4),
         ("rope.freq_base", 0.0),
+        ("rope.scaling.attn_factor", 3e38),
+        ("rope.scaling.factor", 1e-44),
         ("rope.scaling.yarn_attn_factor", 1.5),
         ("rope.scaling.yarn_beta_fast", 0.0),
         ("rope.scaling.yarn_ext_factor", 0.5),
     ],
 )
-def test_rotary_values_that_we_cannot_apply(key, value, tmp_path):
+def test_values_that_we_cannot_apply(key, value, tmp_path):
     keys = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, key: value}
     with pytest.raises(AiliaError, match=key):
         logits(rewrite(tiny_llama().gguf("Q8_0"), tmp_path / "m.gguf", prefixed("llama", keys)))
+
+
+@pytest.mark.parametrize("tiny", [tiny_gemma3, tiny_gemma4])
+def test_an_absurd_decoder_value_is_named_or_computes(tiny):
+    path = tiny().gguf()
+    metadata = GGUFFile(path).metadata
+    architecture = metadata["general.architecture"]
+    for key in [key for key in metadata if key.startswith(f"{architecture}.")]:
+        for value in (2**31 - 1, 3e38, [[1]]):
+            file = GGUFFile(path)
+            file.metadata[key] = value
+            try:
+                model = read_model(file, "cpu", "float32")
+            except (BrokenFileError, UnsupportedError) as problem:
+                assert re.search(
+                    rf"{architecture}\.[a-z]|has the shape|rotary|experts", str(problem)
+                )
+            else:
+                assert model(IDS[:, :3]).isfinite().all(), (key, value)
 
 
 def test_an_assistant_is_held_to_the_same_rule(tmp_path):
