@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import FORMATS
+from .formats import FORMATS, Format
 from .operands import (
     PAGE_TOKENS,
     TILE_ROWS,
@@ -63,14 +63,27 @@ def file_rows(weight: Packed, ids: Tensor) -> Tensor:
 
 
 class _Blocks:
-    def __init__(self, blocks: Tensor) -> None:
-        self._bytes = blocks
+    """A `formats.description.Block` whose lanes are tensors [blocks, 1]."""
+
+    def __init__(self, rows: Tensor, format: Format) -> None:
+        self._bytes = rows.view(-1, format.block_bytes)
+        entries = format.grid() if format.grid else ()
+        self._grid = rows.new_tensor(entries, dtype=torch.int32)
 
     def word(self, offset: int) -> Tensor:
         return self._field(offset, 4).view(torch.int32)
 
     def half(self, offset: int) -> Tensor:
         return self._field(offset, 2).view(torch.float16).float()
+
+    def narrow(self, offset: int, size: int) -> Tensor:
+        return F.pad(self._field(offset, size), (0, 4 - size)).view(torch.int32)
+
+    def as_float(self, bits: Tensor, size: int) -> Tensor:
+        return bits.view(torch.float32) if size == 4 else bits.short().view(torch.float16).float()
+
+    def grid(self, index: Tensor) -> Tensor:
+        return self._grid[index]
 
     def _field(self, offset: int, size: int) -> Tensor:
         return self._bytes[:, offset : offset + size].clone(memory_format=torch.contiguous_format)
@@ -83,10 +96,13 @@ def lookup(table: Packed, ids: Tensor) -> Tensor:
         return rows.view(FLOAT_TYPES[table.type]).float()
     if table.type not in FORMATS:
         return torch.from_numpy(gguf.dequantize(rows.cpu().numpy(), table.type)).to(ids.device)
-    blocks, values = _Blocks(rows.view(-1, table.format.block_bytes)), []
-    for index in range(table.format.groups):
-        codes, scale, minimum = table.format.read_group(blocks, index)
-        group = scale * (torch.cat(codes, 1).view(torch.uint8).float() - table.format.zero)
+    format, values = table.format, []
+    blocks, codebook = _Blocks(rows, format), rows.new_tensor(list(format.codebook))
+    for index in range(format.groups):
+        words, scale, minimum = format.read_group(blocks, index)
+        codes = torch.cat(words, 1).view(torch.uint8)
+        codes = codebook[codes.int()] if format.codebook else codes
+        group = scale * (codes.float() - format.zero)
         values.append(group if minimum is None else group - minimum)
     return torch.cat(values, 1).view(len(ids), table.shape[1])
 

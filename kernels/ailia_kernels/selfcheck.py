@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,17 @@ class Check(NamedTuple):
     error: Callable[[torch.device], float]  # relative to the reference's norm
 
 
+@lru_cache
+def _random_blocks(type: Type, count: int = 4096) -> tuple[Tensor, Tensor]:
+    """Blocks of random bytes, and the standard deviation of each one's weights."""
+    format, generator = FORMATS[type], torch.Generator().manual_seed(0)
+    blocks = torch.randint(256, (count, format.block_bytes), dtype=torch.uint8, generator=generator)
+    weights = reference.lookup(
+        Packed(blocks, type, (count, format.block_size)), torch.arange(count)
+    )
+    return blocks, weights.std(1)
+
+
 class Operands:
     """Seeded operands, on the CPU."""
 
@@ -57,8 +68,14 @@ class Operands:
     def stored(self, type: Type, rows: int, columns: int) -> Packed:
         """Any bytes are valid codes; the float16 fields are set so that products are near 1."""
         format = FORMATS[type]
-        shape = (rows * columns // format.block_size, format.block_bytes)
-        blocks = torch.randint(256, shape, dtype=torch.uint8, generator=self._generator)
+        count = rows * columns // format.block_size
+        if format.halves:
+            shape = count, format.block_bytes
+            blocks = torch.randint(256, shape, dtype=torch.uint8, generator=self._generator)
+        else:  # the scales have some other form, so take random blocks that happen to suit
+            pool, spreads = _random_blocks(type)
+            ranks = torch.randint(len(pool) // 32, (count,), generator=self._generator)
+            blocks = pool[(spreads * columns**0.5).log().abs().argsort()[ranks]]
         spread = 2**format.bits * (32 if format.groups > 1 else 1) / 2
         for offset in format.halves:
             halves = self.floats(len(blocks), 1) / (spread * columns**0.5)

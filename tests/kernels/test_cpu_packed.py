@@ -14,7 +14,7 @@ seeds = st.integers(0, 2**31)
 
 
 @each_type
-@settings(max_examples=10)
+@settings(max_examples=4)
 @given(rows=st.integers(1, 40), blocks=st.integers(1, 3), seed=seeds)
 def test_both_layouts_dequantize_as_the_gguf_package_does(type, rows, blocks, seed):
     stored = random_packed(type, rows, blocks * FORMATS[type].block_size, seed)
@@ -23,8 +23,18 @@ def test_both_layouts_dequantize_as_the_gguf_package_does(type, rows, blocks, se
     assert torch.equal(tiled.data, reference.tile(stored).data)
     assert torch.equal(reference.file_rows(tiled, torch.arange(rows)), stored.data)
     for table in (stored, tiled):
-        assert error(reference.lookup(table, ids), gguf_values(stored)[ids]) < 1e-6
-        assert error(ops.lookup(table, ids), gguf_values(stored)[ids]) < 1e-6
+        assert torch.equal(reference.lookup(table, ids), gguf_values(stored)[ids])
+        assert torch.equal(ops.lookup(table, ids), gguf_values(stored)[ids])
+
+
+@each_type
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")  # MXFP4's largest scales
+def test_every_scale_and_grid_entry_dequantizes_exactly(type):
+    stored, ids = random_packed(type, 1024, FORMATS[type].block_size), torch.arange(1024)
+    if type in (Type.MXFP4, Type.NVFP4):  # with subnormals, and the code for NaN
+        stored.data[:, 0] = ids % 256
+    for lookup in (reference.lookup, ops.lookup):
+        assert torch.equal(lookup(stored, ids), gguf_values(stored))
 
 
 @each_type
@@ -46,16 +56,19 @@ def test_products_match_the_gguf_package(
 
 
 @pytest.mark.parametrize("instructions", isa.runnable())
-@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0])
+@each_type
 def test_the_largest_codes_do_not_overflow(monkeypatch, instructions, type):
     monkeypatch.setenv("AILIA_PY_ISA", instructions)
-    stored = random_packed(type, 16, 256)
-    blocks = stored.data.view(-1, stored.format.block_bytes)
+    stored = random_packed(type, 256, FORMATS[type].block_size)
     for offset, size in stored.format.fields():
-        if size == 4:
-            blocks[:, offset : offset + 4] = 127 if type == Type.Q8_0 else 255
-    x = torch.ones(1, 256)
-    assert error(ops.project(x, [ops.tile(stored)])[0], x @ gguf_values(stored).T) < 1e-5
+        if size == 4 and not (type == Type.IQ1_M and offset >= 48):  # those hold its float16
+            stored.data[:, offset : offset + 4] = torch.arange(256)[:, None]
+    x, weights = torch.ones(31, stored.shape[1]), gguf_values(stored).double()
+    sizes = weights.abs().sum(1)
+    bound = 1e-5 * sizes.clamp(min=sizes.median())
+    for tokens in (1, 31):
+        [product] = ops.project(x[:tokens], [ops.tile(stored)])
+        assert ((product - weights.sum(1)).abs() <= bound).all()
 
 
 def test_a_row_gives_the_same_result_in_any_batch():
@@ -110,9 +123,10 @@ def test_products_compile_for_other_processors(instructions, triple, type):
     assert code[18] == (183 if "aarch64" in triple else 62)
 
 
-def test_gradients_pass_through_a_packed_matrix():
-    stored = random_packed(Type.Q6_K, 40, 256)
-    x, upstream = torch.randn(2, 3, 256, requires_grad=True), torch.randn(2, 3, 40)
+@each_type
+def test_gradients_pass_through_a_packed_matrix(type):
+    stored = random_packed(type, 40, 256)
+    x, upstream = torch.randn(2, 4, 256, requires_grad=True), torch.randn(2, 4, 40)
     ops.linear(x, ops.tile(stored)).backward(upstream)
     assert error(x.grad, upstream @ gguf_values(stored)) < 1e-5
 

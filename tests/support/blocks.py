@@ -5,11 +5,14 @@ import numpy as np
 import torch
 
 from ailia_kernels import FORMATS, Packed
+from ailia_kernels.selfcheck import Operands
 
 
 def random_packed(type, rows, columns, seed=0):
     """Any bytes are valid codes and scales; only the float16 fields need sane values."""
     format, rng = FORMATS[type], np.random.default_rng(seed)
+    if not format.halves:
+        return Operands(seed).stored(type, rows, columns)
     count = rows * columns // format.block_size
     blocks = rng.integers(0, 256, (count, format.block_bytes), dtype=np.uint8)
     for offset in format.halves:

@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ailia_kernels import Packed, ops
-from ailia_kernels.cuda import launch
+from ailia_kernels.cuda import descriptions, launch
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.models import weights
 
@@ -92,6 +93,7 @@ def fake_gpu(patch):
     patch.setattr(ops, "tile", tile)
     patch.setattr(weights, "_holds_bfloat16", lambda info: True)  # as in the published files
     patch.setattr(launch, "overlaps", lambda device: False)  # `variants` decides
+    patch.setattr(descriptions, "_all_grids", cache(descriptions._all_grids.__wrapped__))
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "device_of", lambda tensor: contextlib.nullcontext())
     patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)

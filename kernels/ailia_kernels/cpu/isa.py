@@ -12,6 +12,9 @@ from .language import F32, I8, I16, I32, LANES, Pointer, Value, vector
 # Adds to each int32 lane the products of unsigned weight bytes and signed activation bytes.
 Dot = Callable[[Value, Sequence[Value], Sequence[Value]], Value]
 
+# Replaces each byte, an index below 16, by that entry of a codebook.
+Shuffle = Callable[[bytes, Value], Value]
+
 
 def _by_register(lanes: int, operation: Callable[..., Value], *operands: Value) -> Value:
     """Apply an instruction of `lanes` int32 to vectors of 16."""
@@ -65,9 +68,28 @@ def _portable_dot(total: Value, codes: Sequence[Value], xs: Sequence[Value]) -> 
     return total
 
 
+def _byte_shuffle(name: str, lanes: int, codebook: bytes, indices: Value) -> Value:
+    k, octets = indices.k, vector(I8, 4 * lanes)
+    table = Value(k, ir.Constant(octets, list(codebook * (lanes // 4))))  # once for each 128 bits
+
+    def instruction(part: Value) -> Value:
+        return k.call(name, octets, table, part.view(I8, 4 * lanes)).view(I32, lanes)
+
+    return _by_register(lanes, instruction, indices)
+
+
+def _portable_shuffle(codebook: bytes, indices: Value) -> Value:
+    octets = indices.view(I8, 4 * LANES)
+    choices = [indices.k.constant(code, I8, 4 * LANES) for code in codebook]
+    for bit in (1, 2, 4, 8):
+        is_odd, pairs = (octets & bit) > 0, zip(choices[::2], choices[1::2], strict=True)
+        choices = [is_odd.where(odd, even) for even, odd in pairs]
+    return choices[0].view(I32, LANES)
+
+
 @dataclass(frozen=True)
 class InstructionSet:
-    """A SIMD target: the LLVM `features` that it needs, and its int8 dot product."""
+    """A SIMD target: the LLVM `features` that it needs, its int8 dot product and its shuffle."""
 
     name: str
     features: tuple[str, ...]
@@ -77,19 +99,34 @@ class InstructionSet:
     code_bits: int = 7  # the widest weight that the dot product takes
     sums_in_int16: bool = False
     native_half: bool = True
+    shuffle: Shuffle = _portable_shuffle
 
     def dot(
-        self, totals: list[Value], codes: Sequence[Value], rows: Sequence[Pointer], bits: int
+        self,
+        totals: list[Value],
+        codes: Sequence[Value],
+        rows: Sequence[Pointer],
+        bits: int,
+        codebook: bytes = b"",
     ) -> list[Value]:
         """Add to each total the dot product of `codes`, weights of `bits` bits, with its row.
 
         `rows` point at int8 activations, four to a word: llama.cpp's `vec_dot` for several rows.
+        With a `codebook`, `codes` are indices into it.
         """
+
+        def nibbles(shift: int) -> list[Value]:
+            if not codebook:
+                return [code >> shift & 0x0F0F0F0F for code in codes]
+            part = bytes(code >> shift & 15 for code in codebook)
+            return [self.shuffle(part, indices) for indices in codes]
+
         if bits > self.code_bits:
-            zeros = [total.k.zeros(I32) for total in totals]
-            highs = self.dot(zeros, [code >> 4 & 0x0F0F0F0F for code in codes], rows, 4)
+            highs = self.dot([total.k.zeros(I32) for total in totals], nibbles(4), rows, 4)
             totals = [total + (high << 4) for total, high in zip(totals, highs, strict=True)]
-            return self.dot(totals, [code & 0x0F0F0F0F for code in codes], rows, 4)
+            return self.dot(totals, nibbles(0), rows, 4)
+        if codebook:
+            codes = [self.shuffle(codebook, indices) for indices in codes]
         run = 32767 // (2 * 127 * (2**bits - 1)) if self.sums_in_int16 else 1
         if len(rows) == 1 and len(codes) > 4 and not self.sums_in_int16:
             half = len(codes) // 2  # two chains of additions, which can overlap
@@ -130,16 +167,21 @@ _PAIRS_512 = partial(
     _pairwise_dot, ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"), 16
 )
 _PAIRS_256 = partial(_pairwise_dot, ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"), 8)
+_SHUFFLE_512 = partial(_byte_shuffle, "llvm.x86.avx512.pshuf.b.512", 16)
+_SHUFFLE_256 = partial(_byte_shuffle, "llvm.x86.avx2.pshuf.b", 8)
+_TBL = partial(_byte_shuffle, "llvm.aarch64.neon.tbl1.v16i8", 4)
+_X86_512 = partial(InstructionSet, rows=8, registers=16, shuffle=_SHUFFLE_512)
+_X86_256 = partial(InstructionSet, rows=4, registers=4, shuffle=_SHUFFLE_256)
 
 # Best first.
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), _VNNI_512, 8, 16, code_bits=8),
-        InstructionSet("avx512", _AVX512, _PAIRS_512, 8, 16, sums_in_int16=True),
-        InstructionSet("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, 4, 4, code_bits=8),
-        InstructionSet("avx2", _AVX2, _PAIRS_256, 4, 4, sums_in_int16=True),
-        InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4),
+        _X86_512("avx512-vnni", (*_AVX512, "avx512vnni"), _VNNI_512, code_bits=8),
+        _X86_512("avx512", _AVX512, _PAIRS_512, sums_in_int16=True),
+        _X86_256("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, code_bits=8),
+        _X86_256("avx2", _AVX2, _PAIRS_256, sums_in_int16=True),
+        InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4, shuffle=_TBL),
         InstructionSet("portable", (), _portable_dot, 2, 2, native_half=False),
     )
 }

@@ -19,6 +19,7 @@ F32 = ir.FloatType()
 ADDRESS = ir.PointerType()
 _STORED_AS = {
     torch.uint8: I8,
+    torch.int16: I16,
     torch.int32: I32,
     torch.int64: I64,
     torch.float16: I16,
@@ -147,6 +148,17 @@ class Pointer:
             return (value.convert("zext", I32) << 16).view(F32)
         return self.k.isa.widen_half(value) if self.dtype == torch.float16 else value
 
+    def gather(self, indices: Value) -> Value:
+        """The int32 element at each of `indices`, a vector or a scalar."""
+        if not (lanes := indices.lanes):
+            return self[indices]
+        addresses = self + indices
+        addresses.ir.type = vector(ADDRESS, lanes)  # llvmlite expects one address
+        every_lane = self.k.constant(1, ir.IntType(1), lanes)
+        operands = addresses, self.k.constant(4, I32), every_lane, self.k.constant(0, I32, lanes)
+        name = f"llvm.masked.gather.v{lanes}i32.v{lanes}p0"
+        return self.k.call(name, vector(I32, lanes), *operands)
+
     def store(self, offset: Index, value: Value) -> None:
         value = self.k.isa.narrow_half(value) if self.dtype == torch.float16 else value
         self.k.ir.store(value.ir, (self + offset).ir, align=1)
@@ -199,6 +211,15 @@ class Builder:
 
     def zeros(self, element: ir.Type = F32) -> Value:
         return self.constant(0, element, LANES)
+
+    def table(self, name: str, entries: Sequence[int]) -> Pointer:
+        """Constant int32 `entries`, kept with the code once for each `name`."""
+        if name not in self.module.globals:
+            array = ir.Constant(ir.ArrayType(I32, len(entries)), list(entries))
+            table = ir.GlobalVariable(self.module, array.type, name)
+            table.initializer, table.global_constant, table.linkage = array, True, "private"
+            table.type = ADDRESS
+        return Pointer(self, self.module.globals[name], torch.int32)
 
     def lane_numbers(self, lanes: int) -> Value:
         return Value(self, ir.Constant(vector(F32, lanes), [float(lane) for lane in range(lanes)]))

@@ -1,11 +1,26 @@
 """Kernels on packed weights: repacking into tiles, row look-up, and matmul on int8 activations."""
 
+from collections.abc import Iterator
+
 import torch
 from gguf import GGMLQuantizationType
 
-from ..formats import FORMATS
+from ..formats import FORMATS, Format
+from ..formats.description import move_bits
 from ..operands import TILE_ROWS
-from .language import I8, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
+from .language import (
+    F32,
+    I8,
+    I16,
+    I32,
+    LANES,
+    PREFETCH_BYTES,
+    Builder,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+)
 from .launch import Kernel
 
 # 32 activations become a Q8 block, much as in llama.cpp's Q8_1: their int8 codes, the scale, the
@@ -19,18 +34,40 @@ Q8_BLOCK_BYTES = 48
 class _Block:
     """One block of a tile: all of its rows as a vector, or one row as scalars."""
 
-    def __init__(self, start: Pointer, tile_rows: int, lane: Index | None = None) -> None:
-        self._start, self._tile_rows, self._lane = start, tile_rows, lane
+    def __init__(
+        self, format: Format, start: Pointer, tile_rows: int, lane: Index | None = None
+    ) -> None:
+        self._format, self._start, self._tile_rows, self._lane = format, start, tile_rows, lane
 
-    def word(self, offset: int) -> Value:
+    def word(self, offset: Index) -> Value:
         return self._field(offset, torch.int32)
 
     def half(self, offset: int) -> Value:
         return self._field(offset, torch.float16)
 
-    def _field(self, offset: int, dtype: torch.dtype) -> Value:
+    def narrow(self, offset: int, size: int) -> Value:
+        return self._field(offset, torch.uint8 if size == 1 else torch.int16).convert("zext", I32)
+
+    def as_float(self, bits: Value, size: int) -> Value:
+        return bits.view(F32) if size == 4 else bits.k.isa.widen_half(bits.convert("trunc", I16))
+
+    def grid(self, index: Value) -> Value:
+        assert self._format.grid
+        return index.k.table(self._format.type.name, self._format.grid()).gather(index)
+
+    def _field(self, offset: Index, dtype: torch.dtype) -> Value:
         field = (self._start + offset * self._tile_rows).view(dtype)
         return field.load() if self._lane is None else field[self._lane]
+
+
+def _parts(k: Builder, format: Format, count: int) -> Iterator[Index]:
+    """`range(count)` over a block. It is unrolled, so that shifts are constants.
+
+    Types with a codebook gain nothing by that, and compile several times faster as a loop.
+    """
+    if format.codebook and count > 4:
+        return (part.convert("trunc", I32) for part in k.loop(0, count))
+    return iter(range(count))
 
 
 @Kernel
@@ -75,11 +112,12 @@ def dequantize_rows(
         for b in k.loop(0, blocks):
             start = table + (row // tile_rows * blocks + b) * (format.block_bytes * tile_rows)
             target = out + (index * blocks + b) * format.block_size
-            for g in range(format.groups):
-                codes, scale, minimum = format.read_group(
-                    _Block(start, tile_rows, row % tile_rows), g
-                )
+            for g in _parts(k, format, format.groups):
+                block = _Block(format, start, tile_rows, row % tile_rows)
+                codes, scale, minimum = format.read_group(block, g)
                 for i, word in enumerate(codes):
+                    if format.codebook:
+                        word = k.isa.shuffle(format.codebook, word.splat()).pick([0])
                     values = scale * (word.view(I8, 4).convert("zext", I32) - format.zero).float()
                     values = values if minimum is None else values - minimum
                     target.store(g * format.group_size + 4 * i, values)
@@ -113,30 +151,52 @@ def quantize(
                 q8.view(torch.int32)[_SCALE + index] = field
 
 
+def _prefetch(start: Pointer, size: int, step: Index, steps: int) -> None:
+    """Ask for one step's share of the cache lines that follow a block of `size` bytes."""
+    lines = range(0, size, 64)
+    if isinstance(step, int):
+        lines = lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]
+    else:
+        start, lines = start + step * (size // steps), range(0, size // steps, 64)
+    for line in lines:
+        start.prefetch(PREFETCH_BYTES + line)
+
+
+def _half_products(
+    k: Builder, format: Format, block: _Block, step: Index, half: int, rows: list[Pointer]
+) -> list[Value]:
+    """A group of 16 weights times one `half` of each row's Q8 block, short of that one's scale."""
+    codes, scale, minimum = format.read_group(block, 2 * step + half)
+    x_sums = [x[_HALF_SUMS + half].splat() for x in rows]
+    dots = [k.zeros(I32) for _ in rows]
+    if format.zero:  # starting from -zero * sum(x) centres the codes
+        dots = [move_bits(x, _HALF_ZERO.bit_length(), format.zero.bit_length()) for x in x_sums]
+    dots = k.isa.dot(dots, codes, [x + 4 * half for x in rows], format.bits, format.codebook)
+    products = [dot.float() * scale for dot in dots]
+    if minimum is None:
+        return products
+    minimum *= 1 / _HALF_ZERO
+    return [product + minimum * x.float() for product, x in zip(products, x_sums, strict=True)]
+
+
 def _matmul_block(
     k: Builder, start: Pointer, x_q8: Pointer, sums: list[Variable], type: GGMLQuantizationType
 ) -> None:
-    format, block = FORMATS[type], _Block(start, TILE_ROWS)
+    format, block = FORMATS[type], _Block(FORMATS[type], start, TILE_ROWS)
     steps, halved = format.block_size // GROUP, format.group_size < GROUP
-    lines = range(0, format.block_bytes * TILE_ROWS, 64)
-    for step in range(steps):
-        for line in lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
-            start.prefetch(PREFETCH_BYTES + line)
+    for step in _parts(k, format, steps):
+        _prefetch(start, format.block_bytes * TILE_ROWS, step, steps)
         x_blocks = [x_q8 + (step * len(sums) + row) * Q8_BLOCK_BYTES for row in range(len(sums))]
         words = [q8.view(torch.int32) for q8 in x_blocks]
         if halved:
-            halves = []
-            for half in range(2):
-                codes, scale, minimum = format.read_group(block, 2 * step + half)
-                # Starting from -zero * sum(x) centres the codes at no cost.
-                dots = [x[_HALF_SUMS + half].splat() * (format.zero // _HALF_ZERO) for x in words]
-                dots = k.isa.dot(dots, codes, [x + 4 * half for x in words], format.bits)
-                halves.append([dot.float() * scale for dot in dots])
+            halves = [_half_products(k, format, block, step, half, words) for half in range(2)]
             products = [first + second for first, second in zip(*halves, strict=True)]
+            minimum = None
         else:
             codes, scale, minimum = format.read_group(block, step)
             minimum = scale * format.zero if format.zero else minimum
-            dots = k.isa.dot([k.zeros(I32) for _ in sums], codes, words, format.bits)
+            dots = [k.zeros(I32) for _ in sums]
+            dots = k.isa.dot(dots, codes, words, format.bits, format.codebook)
             products = [dot.float() * scale for dot in dots]
         for total, product, q8 in zip(sums, products, x_blocks, strict=True):
             total.value += product * q8.view(torch.float32)[_SCALE]

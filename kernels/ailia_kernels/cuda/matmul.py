@@ -11,11 +11,11 @@ from .unpack import REST, SPAN, elements, is_packed, read_span
 
 
 @triton.jit
-def _weights(data, row, rows, span, columns, TYPE: tl.constexpr, PTX: tl.constexpr):
+def _weights(data, grids, row, rows, span, columns, TYPE: tl.constexpr, PTX: tl.constexpr):
     """Bfloat16 [rows, SPAN]. Packed ones are divided by REST."""
     if is_packed(TYPE):
         tile = tl.minimum(row // 16, (rows - 1) // 16)
-        weights = read_span(data, tile, row % 16, span, columns, TYPE, 16, PTX, tl.bfloat16)
+        weights = read_span(data, grids, tile, row % 16, span, columns, TYPE, 16, PTX, False)
     else:
         column = span * SPAN + tl.arange(0, SPAN)[None, :]
         starts = elements(data, TYPE) + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * columns
@@ -27,8 +27,9 @@ def _weights(data, row, rows, span, columns, TYPE: tl.constexpr, PTX: tl.constex
 
 @triton.jit
 def matmul(
-    x, data, up, row, rows, columns, TYPE: tl.constexpr, UP: tl.constexpr, PTX: tl.constexpr
-):
+    x, grids, data, up, row, rows, columns,
+    TYPE: tl.constexpr, UP: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
     """Float32 [tokens, rows] with `data` and with `up`, over this program's share of columns."""
     spans = tl.cdiv(columns, SPAN)
     share = tl.cdiv(spans, tl.num_programs(1))
@@ -38,8 +39,9 @@ def matmul(
     for span in range(first, tl.minimum(first + share, spans)):
         column = span * SPAN + tl.arange(0, SPAN)[None, :]
         inputs = tl.load(x[:, None] + column, column < columns, 0).T
-        total = tl.dot(_weights(data, row, rows, span, columns, TYPE, PTX), inputs, total)
+        place = grids, row, rows, span, columns
+        total = tl.dot(_weights(data, *place, TYPE, PTX), inputs, total)
         if up is not None:
-            up_total = tl.dot(_weights(up, row, rows, span, columns, UP, PTX), inputs, up_total)
+            up_total = tl.dot(_weights(up, *place, UP, PTX), inputs, up_total)
     rest = REST if is_packed(TYPE) else 1.0
     return total.T * rest, up_total.T * rest

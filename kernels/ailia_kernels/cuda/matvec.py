@@ -7,7 +7,7 @@ with `up`, which may be None, and each token's sum of squares, for the norm.
 import triton
 import triton.language as tl
 
-from .unpack import LIFT, REST, SPAN, elements, find_block, read_codes, read_scales, subnormal
+from .unpack import LIFT, REST, SPAN, elements, find_block, read_group, subnormal
 
 
 @triton.jit
@@ -30,28 +30,28 @@ def _four(at, PTX: tl.constexpr):
 
 @triton.jit
 def _add_group(
-    total, inputs, data, row, span, first_word, columns,
+    total, inputs, data, grids, row, span, first_word, columns,
     GROUP: tl.constexpr, TYPE: tl.constexpr, WORDS: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     """Add the products of a thread's words of one group with its lifted inputs."""
     block, lane = find_block(data, row // 16, span, GROUP, columns, TYPE, 16), row % 16
-    SIDES: tl.constexpr = 2 if TYPE == "Q6_K" else 1  # it has a scale for each half of a group
+    codes, scales, minimums = read_group(
+        block, lane, grids, span, first_word, GROUP, 8 // WORDS, TYPE, 16, 1.0, PTX
+    )
+    SIDES: tl.constexpr = len(scales)
     for side in tl.static_range(SIDES):
         dot, summed = -0.0, -0.0  # unlike 0.0, adding this is no instruction
         for index in tl.static_range(side * WORDS // SIDES, (side + 1) * WORDS // SIDES):
-            word = first_word + index * (8 // WORDS)
-            codes = read_codes(block, lane, span, GROUP, word, TYPE, 16)
             for byte in tl.static_range(4):
-                dot += inputs[index][byte] * subnormal(codes, byte, PTX)
+                dot += inputs[index][byte] * subnormal(codes[index], byte, PTX)
                 summed += inputs[index][byte]
-        scale, minimum = read_scales(block, lane, span, GROUP, side, TYPE, 16, 1.0, PTX)
-        total = total + scale * dot - minimum * (summed * (1 / LIFT))
+        total = total + scales[side] * dot - minimums[side] * (summed * (1 / LIFT))
     return total
 
 
 @triton.jit
 def packed_matvec(
-    x, gain, data, up, row, rows, columns,
+    x, gain, grids, data, up, row, rows, columns,
     TYPE: tl.constexpr, UP: tl.constexpr,
     THREADS: tl.constexpr, WORDS: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
@@ -79,7 +79,7 @@ def packed_matvec(
                     a, b, c, d = a * ga, b * gb, c * gc, d * gd
                 inputs += ((a * lift, b * lift, c * lift, d * lift),)
             squares += tl.where(inside, square, 0.0)
-            place = row, span, first_word, columns
+            place = grids, row, span, first_word, columns
             total = _add_group(total, inputs, data, *place, group, TYPE, WORDS, PTX)
             if up is not None:
                 up_total = _add_group(up_total, inputs, up, *place, group, UP, WORDS, PTX)

@@ -12,7 +12,7 @@ from .unpack import is_packed, row_bytes
 
 @triton.jit
 def _multiply(
-    x, gain, data, up, first_row, rows, columns,
+    x, gain, grids, data, up, first_row, rows, columns,
     TYPE: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
     THREADS: tl.constexpr, WORDS: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -27,10 +27,10 @@ def _multiply(
 
     operands = data, up, first_row + tl.arange(0, ROWS), rows, columns
     if WORDS == 0:
-        y, up_y = matmul(x, *operands, TYPE, UP, PTX)
+        y, up_y = matmul(x, grids, *operands, TYPE, UP, PTX)
         squares = 0.0
     elif is_packed(TYPE):
-        y, up_y, squares = packed_matvec(x, gain, *operands, TYPE, UP, THREADS, WORDS, PTX)
+        y, up_y, squares = packed_matvec(x, gain, grids, *operands, TYPE, UP, THREADS, WORDS, PTX)
     else:
         y, up_y, squares = dense_matvec(x, gain, *operands, TYPE, UP, THREADS, WORDS)
     return y, up_y, squares
@@ -45,6 +45,7 @@ def product_kernel(
     gain, eps,  # of a norm before the products
     factors, factor_stride,  # to multiply the activated product by
     cap,
+    grids,  # of the types that have one, or None
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,  # the types; of a missing matrix, A
     ACTIVATION: tl.constexpr,  # without `factors`, the product with b takes their place
     TOKENS: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr,
@@ -67,16 +68,16 @@ def product_kernel(
     place = block * ROWS, rows, columns
     if C != A and which == 2:
         y, up, squares = _multiply(
-            x, gain, data, None, *place, C, C, ROWS, THREADS, WORDS, PTX, OVERLAP
+            x, gain, grids, data, None, *place, C, C, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
     elif B != A and out_b is not None and which == 1:
         y, up, squares = _multiply(
-            x, gain, data, None, *place, B, B, ROWS, THREADS, WORDS, PTX, OVERLAP
+            x, gain, grids, data, None, *place, B, B, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
     else:
         gated = b if out_b is None else None
         y, up, squares = _multiply(
-            x, gain, data, gated, *place, A, B, ROWS, THREADS, WORDS, PTX, OVERLAP
+            x, gain, grids, data, gated, *place, A, B, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
 
     if eps is not None:  # a norm's factor is the same for a whole row, so it can follow the product

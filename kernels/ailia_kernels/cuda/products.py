@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import reference
 from ..operands import TILE_ROWS, Activation, Norm, Packed, Weight
+from .descriptions import grids_for
 from .launch import aligned, blocks, last_dense, launch, settings
 from .product_kernel import product_kernel
 from .rows import normalize, rms_norm
@@ -112,6 +113,7 @@ def _multiply(
         factors,
         None if factors is None else factors.stride(0),
         cap,
+        grids_for(types, x.device),
         *three(types, types[0]),
         ACTIVATION=activation,
         THREADS=32 * chosen["num_warps"],

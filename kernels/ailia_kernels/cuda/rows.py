@@ -8,17 +8,18 @@ from torch import Tensor
 from .. import reference
 from ..formats import FORMATS
 from ..operands import Norm, Packed
+from .descriptions import grids_for
 from .graph import forbid_capture
 from .launch import aligned, blocks, launch, power_of_two
 from .overlap import await_inputs, prefetch
-from .unpack import REST, SPAN, read_span
+from .unpack import SPAN, read_span
 
 _NORM_ELEMENTS = 1024  # a program takes several rows where they are shorter than this
 
 
 @triton.jit(do_not_specialize=["ids", "rows"])
 def lookup_kernel(
-    out, data, ids, rows, columns,
+    out, data, ids, rows, columns, grids,
     TYPE: tl.constexpr, N: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [ids, spans]."""
@@ -26,7 +27,7 @@ def lookup_kernel(
     index, span = tl.program_id(0).to(tl.int64), tl.program_id(1)
     wanted = tl.load(ids + index + tl.arange(0, 1))
     row = tl.minimum(tl.maximum(wanted, 0), rows - 1)
-    weights = read_span(data, row // N, row % N, span, columns, TYPE, N, PTX, tl.float32) * REST
+    weights = read_span(data, grids, row // N, row % N, span, columns, TYPE, N, PTX, True)
     # Raising would need the host to wait, and a stray read would end the process's use of the GPU.
     weights = tl.where((row == wanted)[:, None], weights, float("nan"))
     column = span * SPAN + tl.arange(0, SPAN)[None, :]
@@ -48,6 +49,7 @@ def lookup(table: Packed, ids: Tensor) -> Tensor:
         grid,
         output,
         *arguments,
+        grids_for([table.type.name], output.device),
         table.type.name,
         table.tile_rows,
         output.is_cuda,

@@ -1,43 +1,49 @@
-"""The types with blocks of 32 weights and a float16 scale."""
+"""The types with blocks of 32 weights, evenly spaced codes and a float16 scale."""
 
 from gguf import GGMLQuantizationType as Type
 
-from .description import LOW_BITS, NIBBLES, Block, Format, Group, Lanes
+from .description import (
+    EIGHT_WORDS,
+    LOW_BITS,
+    SPREAD,
+    Block,
+    Format,
+    Group,
+    Index,
+    Lanes,
+    Words,
+    nibbles,
+)
 
 
-def _nibbles(block: Block, offset: int) -> list[Lanes]:
-    return [block.word(offset + 4 * i) >> shift & NIBBLES for shift in (0, 4) for i in range(4)]
-
-
-def _five_bits(block: Block, offset: int) -> list[Lanes]:
+def _five_bits(block: Block, offset: int, words: Words) -> list[Lanes]:
     """A word with each weight's fifth bit, then the nibbles."""
     fifth = block.word(offset)
-    spread = 0x00204081 << 4  # multiplying moves four adjacent bits to bit 4 of four bytes
     return [
-        low | (fifth >> 4 * i & 15) * spread & LOW_BITS << 4
-        for i, low in enumerate(_nibbles(block, offset + 4))
+        low | (fifth >> 4 * i & 15) * (SPREAD << 4) & LOW_BITS << 4
+        for i, low in zip(words, nibbles(block, offset + 4, words), strict=True)
     ]
 
 
-def _q4_0(block: Block, _: int) -> Group:
-    return Group(_nibbles(block, 2), block.half(0))
+def _q4_0(block: Block, _: Index, words: Words = EIGHT_WORDS) -> Group:
+    return Group(nibbles(block, 2, words), block.half(0))
 
 
-def _q4_1(block: Block, _: int) -> Group:
-    return Group(_nibbles(block, 4), block.half(0), -block.half(2))
+def _q4_1(block: Block, _: Index, words: Words = EIGHT_WORDS) -> Group:
+    return Group(nibbles(block, 4, words), block.half(0), -block.half(2))
 
 
-def _q5_0(block: Block, _: int) -> Group:
-    return Group(_five_bits(block, 2), block.half(0))
+def _q5_0(block: Block, _: Index, words: Words = EIGHT_WORDS) -> Group:
+    return Group(_five_bits(block, 2, words), block.half(0))
 
 
-def _q5_1(block: Block, _: int) -> Group:
-    return Group(_five_bits(block, 4), block.half(0), -block.half(2))
+def _q5_1(block: Block, _: Index, words: Words = EIGHT_WORDS) -> Group:
+    return Group(_five_bits(block, 4, words), block.half(0), -block.half(2))
 
 
-def _q8_0(block: Block, _: int) -> Group:
+def _q8_0(block: Block, _: Index, words: Words = EIGHT_WORDS) -> Group:
     sign_bits = ~0x7F7F7F7F  # flipping them adds 128 to each signed byte
-    return Group([block.word(2 + 4 * i) ^ sign_bits for i in range(8)], block.half(0))
+    return Group([block.word(2 + 4 * i) ^ sign_bits for i in words], block.half(0))
 
 
 Q4_0 = Format(Type.Q4_0, _q4_0, bits=4, halves=(0,), zero=8)
