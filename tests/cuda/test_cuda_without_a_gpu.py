@@ -1,5 +1,6 @@
 """A full-size E2B on fake CUDA tensors, and its kernels compiled. Nothing here computes."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -38,6 +39,9 @@ def assistant_layout():
     metadata, tensors = seeded_models.model_layout(shape)
     own = {key: value for key, value in metadata.items() if key.startswith("gemma4.")}
     own["gemma4.embedding_length_out"] = E2B.width
+    own["gemma4.embedding_length_per_layer_input"] = 0
+    unused = re.compile(r"per_layer|\.(attn_[kv]|attn_k_norm|inp_gate|proj|post_norm)\.")
+    tensors = {name: tensor for name, tensor in tensors.items() if not unused.search(name)}
     metadata = {key.replace("gemma4.", "gemma4-assistant."): value for key, value in own.items()}
     tensors["token_embd.weight"] = (E2B.vocabulary, 256), Type.Q8_0
     tensors["nextn.pre_projection.weight"] = (256, 2 * E2B.width), Type.Q8_0
