@@ -41,7 +41,7 @@ def test_every_type_that_gguf_can_dequantize_runs(type, tmp_path):
 
 
 def test_a_mapped_table_of_a_rare_type_decodes(tmp_path):
-    type, name = gguf.GGMLQuantizationType.Q3_K, "per_layer_token_embd.weight"
+    type, name = gguf.GGMLQuantizationType.TQ2_0, "per_layer_token_embd.weight"
     blocks = random_blocks(type, 768, 6 * 256)
     replies = []
     for index, table in enumerate([(blocks, type), gguf.dequantize(blocks, type)]):
