@@ -29,7 +29,8 @@ def check_frozen_copy(model: Decoder, name: str, copy: Tensor, where: str) -> No
         raise UnsupportedError(f"{where} fits no linear layer of {model.path.name}")
     tensors = GGUFFile(model.path).tensors
     stored = tensors.get(f"{name}.weight", tensors["token_embd.weight"])  # a tied head has none
-    floats = [each.dtype for each in (copy, layer.weight) if each.is_floating_point()]
+    weight = layer.get_parameter("weight")
+    floats = [each.dtype for each in (copy, weight) if each.is_floating_point()]
     tolerance = max([_rounding(stored.type), *(torch.finfo(each).eps for each in floats)])
 
     every, gaps, norms = torch.arange(len(copy)), [], []
