@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ailia_py.chat.grammar.lark import check_grammar, json_rule
+from ailia_py.chat.grammar.lark import check_grammar
+from ailia_py.chat.grammar.rules import JsonRules
 from ailia_py.chat.grammar.schema import Schema, enforceable
+from ailia_py.chat.grammar.schema_keywords import BY_TYPE
 from ailia_py.chat.json_input import field, kind_of, load_json, plain_json
 from ailia_py.errors import InvalidInputError
 
@@ -14,6 +16,9 @@ __all__ = ["ResponseFormat", "Tool", "parse_response_format", "parse_tools"]
 
 MAX_TOOLS = 512
 MAX_DEFINITION_LENGTH = 1 << 21  # of all tools together, or of a response format, as JSON
+MAX_OBJECTS = 40_000  # in that JSON; llguidance would take many seconds to refuse more properties
+_PARAMETERS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's word
+_SCHEMA_SIGNS = {"type", "properties", "items", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +41,8 @@ class ResponseFormat:
     """Made by `parse_response_format`."""
 
     enforced: Schema
+    schema: Schema | None = None  # as given; None where any object will do
+    ordered: bool = False  # required keys keep the schema's order, as OpenAI promises with `strict`
 
 
 def parse_tools(tools: str | Sequence[Any] | None) -> tuple[Tool, ...]:
@@ -63,23 +70,61 @@ def parse_response_format(value: Mapping[str, Any] | None) -> ResponseFormat | N
     if not isinstance(value := _bounded(value, where), dict):
         raise InvalidInputError(f"{where} must be an object, not {kind_of(value)}")
     kind = field(value, "type", str, where)
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return ResponseFormat(_enforced({"type": "object"}, False, where))
-    if kind != "json_schema":
+    if kind not in ("text", "json_object", "json_schema"):
         raise InvalidInputError(f"{where}.type is {kind!r}; use text, json_object or json_schema")
-    spec = field(value, "json_schema", Mapping, where)
-    where += ".json_schema"
-    schema = field(spec, "schema", Mapping, where, required=False) or {"type": "object"}
-    strict = field(spec, "strict", bool, where, required=False)
-    return ResponseFormat(_enforced(schema, bool(strict), f"{where}.schema"))
+    wrapper = field(value, "json_schema", Mapping, where, required=False) or {}
+    inner = f"{where}.json_schema"
+    found = {f"{where}.schema": field(value, "schema", Mapping, where, required=False)}
+    _refuse_other_schemas(value, where, "schema", "json_schema")
+    if "schema" not in wrapper and wrapper.keys() & _SCHEMA_SIGNS:
+        found[inner] = wrapper
+    else:
+        found[f"{inner}.schema"] = field(wrapper, "schema", Mapping, inner, required=False)
+        _refuse_other_schemas(wrapper, inner, "schema")
+    given = [(place, schema) for place, schema in found.items() if schema]
+    if kind == "text":
+        if given:
+            raise InvalidInputError(f"{given[0][0]} is given, but the type is 'text'")
+        return None
+    if not given:
+        if kind == "json_schema" and "schema" not in value:
+            field(value, "json_schema", Mapping, where)
+        return ResponseFormat(_enforced({"type": "object"}, False, where))
+    place, schema = given[0]
+    if schema != given[-1][1]:
+        raise InvalidInputError(f"{place} and {given[-1][0]} differ; give one schema")
+    if "schema" in schema and not schema.keys() & _SCHEMA_SIGNS:
+        raise InvalidInputError(f"{place}.schema would be ignored; move it up one level")
+    strict = any(field(x, "strict", bool, y, False) for x, y in ((value, where), (wrapper, inner)))
+    enforced = _enforced(schema, strict, place)
+    if not enforced and kind == "json_object":
+        enforced = _enforced({"type": "object"}, False, where)
+    return ResponseFormat(enforced, schema, ordered=strict)
+
+
+def _refuse_other_schemas(owner: Mapping[str, Any], where: str, *known: str) -> None:
+    for key, value in owner.items():
+        is_json = isinstance(value, str) and value.lstrip().startswith("{")
+        if (
+            key not in (*known, "description")
+            and value
+            and (is_json or isinstance(value, dict | list))
+        ):
+            raise InvalidInputError(f"{where}.{key} would be ignored; a schema goes in 'schema'")
+
+
+def _count_objects(value: Any) -> int:
+    if isinstance(value, dict):
+        return 1 + sum(map(_count_objects, value.values()))
+    return sum(map(_count_objects, value)) if isinstance(value, list) else 0
 
 
 def _bounded(value: Any, where: str) -> Any:
     value = plain_json(value, where)
     if len(json.dumps(value, ensure_ascii=False)) > MAX_DEFINITION_LENGTH:
         raise InvalidInputError(f"{where} is longer than {MAX_DEFINITION_LENGTH:,} characters")
+    if _count_objects(value) > MAX_OBJECTS:
+        raise InvalidInputError(f"{where} holds more than {MAX_OBJECTS:,} JSON objects")
     return value
 
 
@@ -94,17 +139,28 @@ def _tool(entry: Any, where: str) -> Tool:
         raise InvalidInputError(f"{where}.name must not be empty")
     field(function, "description", str, where, required=False)
     strict = field(function, "strict", bool, where, required=False)
-    schema = {"type": "object"} | (field(function, "parameters", Mapping, where, False) or {})
-    if str(schema["type"]).lower() != "object":
-        raise InvalidInputError(f"{where}.parameters.type must be 'object', not {schema['type']!r}")
+    definition = {key: value for key, value in function.items() if value is not None}
+    if misplaced := [key for key in _PARAMETERS if entry.get(key) and not function.get(key)]:
+        raise InvalidInputError(f"{where}.{misplaced[0]} is given beside the function, not in it")
+    if not strict and definition.get("parameters") == []:  # PHP's empty object
+        del definition["parameters"]
+    if key := next((key for key in _PARAMETERS if key in definition), None):
+        field(definition, key, Mapping, where)
+        definition["parameters"] = definition.pop(key) if key != "parameters" else definition[key]
+    schema = dict(definition.get("parameters", {}))
+    declared = schema.get("type") or "object"
+    names = {str(x).lower() for x in (declared if isinstance(declared, list) else [declared])}
+    if "object" not in names and (strict or names & BY_TYPE.keys()):
+        raise InvalidInputError(f"{where}.parameters.type must be 'object', not {declared!r}")
+    schema |= {"type": "object", "nullable": False}
     if not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "required"}:
         schema.setdefault("additionalProperties", False)  # no parameters means none
-    definition = {key: value for key, value in function.items() if value is not None}
     return Tool(name, definition, _enforced(schema, bool(strict), f"{where}.parameters"))
 
 
 def _enforced(schema: Schema, strict: bool, where: str) -> Schema:
     result = enforceable(schema, strict, where)
-    if problem := check_grammar(f"start: {json_rule(result)}"):
+    rules = JsonRules()
+    if problem := check_grammar("\n".join([f"start: {rules.value(result)}", *rules.lines])):
         raise InvalidInputError(f"{where} cannot be enforced: {problem}")
     return result

@@ -190,8 +190,12 @@ def test_hundreds_of_tools_fit_and_too_many_are_refused_before_the_reply():
     chat = tiny_chat("gemma")
     prompt = replace(prompt_for(chat), tools=parse_tools(tools(512, 6)))
     assert sample(chat, prompt, 0, tool_choice="required").tool_calls
+    with pytest.raises(InvalidInputError, match="40,000 JSON objects"):
+        parse_tools(tools(40, 1000))
+    lists = [{"items": {"const": i}, "maxItems": 65_535} for i in range(1500)]
+    large = [tool(f"t{i}", record(a={"anyOf": lists[i::15]})) for i in range(15)]
     with pytest.raises(InvalidInputError, match="too large"):
-        chat.check_tools(parse_tools(tools(20, 1000)))
+        chat.check_tools(parse_tools(large))
 
 
 def test_a_vocabulary_that_prefixes_a_space():

@@ -45,14 +45,18 @@ REFUSED = [
     ([tool("")], "name must not be empty"),
     ([tool("f"), tool("f")], r"tools\[1\].*used twice"),
     ([tool(f"f{i}") for i in range(513)], "512"),
-    ([tool("f", [])], "parameters must be an object"),
+    ([tool("f", [1])], "parameters must be an object"),
     ([tool("f", STRING)], "must be 'object'"),
+    (taking({"minimum": float("nan")}), "nan"),
+    (taking(json.loads('{"items":' * 70 + "{}" + "}" * 70)), "deeper than 64"),
+    (taking(record(**{f"k{i}": {} for i in range(10_001)})), "10,000 parts"),
+]
+MALFORMED = [
     ([tool("f", {"anyOf": [STRING]})], "no value fits"),
     (taking("string"), "properties.a must be a schema"),
     (taking({"type": "str"}), "a.type is 'str'"),
     (taking({"enum": []}), "enum must be an array"),
     (taking({"type": "integer", "enum": ["a"]}), "no value of its enum"),
-    (taking({"minimum": float("nan")}), "nan"),
     (taking({"minimum": 2, "maximum": 1}), "minimum is above"),
     (taking({"type": "integer", "minimum": 1.2, "maximum": 1.8}), "no integer|cannot be enforced"),
     (taking({"minLength": -1}), "minLength must be a count"),
@@ -60,7 +64,6 @@ REFUSED = [
     (taking({"$ref": "other.json"}), "none is fetched"),
     (taking({"$ref": "#/properties/a"}), "itself"),
     (taking({"$ref": "#"}), "never ends"),
-    (taking(json.loads('{"items":' * 70 + "{}" + "}" * 70)), "deeper than 64"),
 ]
 
 
@@ -70,12 +73,19 @@ def test_bad_tools_are_refused_when_set(tools, cause):
         parse_tools(tools)
 
 
+@pytest.mark.parametrize(("tools", "cause"), MALFORMED, ids=[cause for _, cause in MALFORMED])
+def test_only_strict_refuses_a_malformed_schema(tools, cause):
+    assert parse_tools(tools)
+    with pytest.raises(InvalidInputError, match=cause):
+        parse_tools([tool(**tools[0]["function"], strict=True)])
+
+
 @pytest.mark.parametrize(
     ("keyword", "schema"),
     [
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("not", {"not": STRING}),
-        ("pattern", STRING | {"pattern": "^(?!a).+$"}),
+        ("pattern", STRING | {"pattern": r"^(.)\1$"}),
         ("format", STRING | {"format": "binary"}),
         ("oneOf", {"oneOf": [{"type": "number"}, {"type": "integer"}]}),
     ],

@@ -10,7 +10,8 @@ from ailia_py.chat.formats.base import ReplyFormat, Turn
 from ailia_py.chat.formats.call_reader import CallReader, Reading
 from ailia_py.chat.formats.gemma4_grammar import ArgumentRules
 from ailia_py.chat.grammar.lark import literal
-from ailia_py.chat.grammar.schema_view import inline_references, single_typed
+from ailia_py.chat.grammar.schema import Schema
+from ailia_py.chat.grammar.schema_view import described, inline_references, single_typed
 from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
 from ailia_py.errors import ReplyParseError
@@ -22,6 +23,7 @@ __all__ = ["Gemma4"]
 
 _QUOTE = '<|"|>'
 _KEYWORDS = ("description", "type", "properties", "required", "nullable")
+_PRINTED = {"string": ("enum",), "array": ("items",), "object": ("properties", "required")}
 _CLOSED_TURN = re.compile(r"<turn\|>\n(?=(<\|channel>thought\n(<channel\|>)?)?\Z)")
 
 
@@ -101,10 +103,25 @@ def _with_nulls(value: Any) -> Any:
 def _declaration(tool: Tool, shield: Shield) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.definition.get("description", "")}
     if parameters := tool.definition.get("parameters"):
-        function["parameters"] = single_typed({"type": "object"} | inline_references(parameters))
+        # The templates show no description of the parameters as a whole, so the tool's serves.
+        schema = inline_references(parameters) | {"type": "object"}
+        schema = single_typed(schema | {"description": function["description"]})
+        function["parameters"] = _with_limits_described(schema)
+        function["description"] = function["parameters"].pop("description")
     function = shield.json(function)
     _keep_keyword_names(function.get("parameters"), shield.mark)
     return {"type": "function", "function": function}
+
+
+def _with_limits_described(node: Schema, is_item: bool = False) -> Schema:
+    """The templates print every keyword of an array's items, but few of a property."""
+    printed = node.keys() if is_item else _PRINTED.get(node["type"], ())
+    node = described(node, printed)
+    if "properties" in printed:
+        node["properties"] = {x: _with_limits_described(y) for x, y in node["properties"].items()}
+    if "items" in printed and isinstance(items := node.get("items"), dict) and items:
+        node["items"] = _with_limits_described(items, is_item=True)
+    return node
 
 
 def _keep_keyword_names(schema: Any, mark: str) -> None:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from ailia_py.chat.formats.base import Turn
 from ailia_py.chat.formats.call_reader import CallReader, Reading
 from ailia_py.chat.formats.tool_call_json import ToolCallJson, named_rules, read_members
-from ailia_py.chat.grammar.lark import BLANKS, json_rule, literal
+from ailia_py.chat.grammar.lark import BLANKS, literal
+from ailia_py.chat.grammar.rules import JsonRules
 from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
 from ailia_py.errors import ReplyParseError
@@ -94,10 +95,6 @@ class MistralArgs(MistralList):
 
     def call_grammar(self, tools: Sequence[Tool], several: bool) -> str:
         call_id = f"({self.symbol(_CALL_ID)} {_ID})?" if _CALL_ID in self.marker_ids else ""
-        rules = ["start: " + " | ".join(f"call{i}" for i in range(len(tools)))]
-        for i, tool in enumerate(tools):
-            rules.append(
-                f"call{i}: {literal(tool.name)} {call_id} {self.symbol(_ARGS)} arguments{i}"
-            )
-            rules.append(f"arguments{i}: {json_rule(tool.enforced)}")
-        return "\n".join(rules)
+        rules, marker = JsonRules(), self.symbol(_ARGS)
+        calls = [f"{literal(x.name)} {call_id} {marker} {rules.value(x.enforced)}" for x in tools]
+        return "\n".join(["start: " + " | ".join(calls), *rules.lines])

@@ -33,6 +33,7 @@ AFTER_RESULTS = "\n\nNow answer my question in a plain sentence, using the resul
 
 class SystemPrompt(ToolCallJson):
     name = "system prompt"
+    _hides_limits = False  # the schemas are written out here
 
     @staticmethod
     def fits(template: str, tokenizer: Tokenizer) -> bool:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat.formats.base import ReplyFormat, Turn
 from ailia_py.chat.formats.call_reader import CallReader, Reading
-from ailia_py.chat.grammar.lark import BLANKS, json_rule, literal
+from ailia_py.chat.grammar.lark import BLANKS
+from ailia_py.chat.grammar.rules import JsonRules
 from ailia_py.chat.grammar.schema_view import inline_references
-from ailia_py.chat.templates.shield import Shield
+from ailia_py.chat.templates.shield import Shield, new_mark
+from ailia_py.chat.templates.template import Template
 from ailia_py.chat.tools import Tool
-from ailia_py.errors import ReplyParseError
+from ailia_py.errors import InvalidInputError, ReplyParseError
 
 if TYPE_CHECKING:
     from ailia_loaders.tokenizer import Tokenizer
@@ -29,6 +32,25 @@ class ToolCallJson(ReplyFormat):
         if "think>" in template or tokenizer.token_id("<think>") is not None:
             self.thought = ("<think>", "</think>")
         super().__init__(template, tokenizer)
+        self._template = template
+
+    @cached_property
+    def _hides_limits(self) -> bool:
+        """Whether the template picks from a schema, instead of printing it whole."""
+        pattern = new_mark()
+        text = {"type": "string", "description": "A text.", "pattern": pattern}
+        parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}
+        function = {"name": "probe", "description": "A tool.", "parameters": parameters}
+        try:
+            return pattern not in Template(self._template).render(
+                messages=[{"role": "user", "content": "Hello"}],
+                tools=[{"type": "function", "function": function}],
+                add_generation_prompt=True,
+                bos_token="",
+                eos_token="",
+            )
+        except InvalidInputError:
+            return False
 
     @staticmethod
     def fits(template: str, tokenizer: Tokenizer) -> bool:
@@ -45,7 +67,12 @@ class ToolCallJson(ReplyFormat):
             function = dict(tool.definition)
             function.setdefault("description", "")
             parameters = inline_references(function.get("parameters") or {"type": "object"})
-            parameters.setdefault("properties", {})
+            if not isinstance(parameters.get("properties"), dict):
+                parameters["properties"] = {}
+            if function.get("parameters") and self._hides_limits:
+                schema = json.dumps(parameters, ensure_ascii=False)
+                said = f"{function['description']} Its arguments follow this schema: {schema}"
+                function["description"] = said.lstrip()
             function["parameters"] = parameters
             declarations.append({"type": "function", "function": shield.json(function)})
         return turns, declarations
@@ -77,12 +104,10 @@ class ToolCallJson(ReplyFormat):
 
 def named_rules(tools: Sequence[Tool], key: str) -> list[str]:
     """The Lark rule `named`: a tool's quoted name, then its arguments under `key`."""
-    rules = ["named: " + " | ".join(f"call{i}" for i in range(len(tools)))]
-    for i, tool in enumerate(tools):
-        name = literal(json.dumps(tool.name, ensure_ascii=False) + ",")
-        rules.append(rf'call{i}: {name} " "? "\"{key}\":" " "? arguments{i}')
-        rules.append(f"arguments{i}: {json_rule(tool.enforced)}")
-    return rules
+    rules = JsonRules()
+    between = rf'"," " "? "\"{key}\":" " "?'
+    calls = [f"{rules.text(tool.name)} between {rules.value(tool.enforced)}" for tool in tools]
+    return ["named: " + " | ".join(calls), f"between: {between}", *rules.lines]
 
 
 def read_members(reader: CallReader, name: str | None = None) -> Reading[None]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from ailia_py.chat.formats.reply import ReplyParser, State
 from ailia_py.chat.grammar.grammars import Grammars
-from ailia_py.chat.grammar.lark import BLANKS, json_rule
+from ailia_py.chat.grammar.lark import BLANKS
+from ailia_py.chat.grammar.rules import JsonRules
 from ailia_py.chat.prompt import Prompt
 from ailia_py.chat.tools import ResponseFormat, Tool
 from ailia_py.errors import InvalidInputError, ReplyParseError
@@ -117,8 +118,9 @@ class Constraint:
         choices = " | ".join([*options, "answer"])
         # Where a key opens a call, a blank before the colon lets an answer begin with that key.
         ambiguous = format.call_is_whole_reply and self._prompt.tools
-        answer = json_rule(self._answer.enforced, **{"key_separator": " ?: ?"} if ambiguous else {})
-        return f"start: {BLANKS} ({choices})\nanswer: {answer}"
+        rules = JsonRules(self._answer.ordered, "/ ?: ?/" if ambiguous else "/: ?/")
+        answer = f"answer: {rules.value(self._answer.enforced)}"
+        return "\n".join([f"start: {BLANKS} ({choices})", answer, *rules.lines])
 
     def _banned(self) -> list[int]:
         parser = self._parser

@@ -1,42 +1,21 @@
 """Pieces of llguidance's Lark dialect. The library is imported on first use."""
 
+import functools
 import json
 import re
 from typing import Any
 
-__all__ = ["BLANKS", "check_grammar", "json_rule", "literal", "parser_limits", "search_pattern"]
+__all__ = ["BLANKS", "can_start", "check_grammar", "json_rule", "literal", "parser_limits"]
 
 BLANKS = r"/[ \n]{1,4}/?"  # bounded, or a model could write nothing else
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_PATTERN_PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def literal(text: str) -> str:
     return json.dumps(text)
 
 
-def json_rule(schema: dict[str, Any], **style: str) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | style})
-
-
-def search_pattern(pattern: str) -> str:
-    """A terminal for the texts in which a JSON Schema `pattern` finds a match."""
-    from llguidance import regex_to_lark
-
-    branches: list[list[str]] = [[]]
-    depth = 0
-    for piece in _PATTERN_PIECE.findall(pattern):
-        depth += (piece == "(") - (piece == ")")
-        if piece == "|" and depth == 0:
-            branches.append([])
-        else:
-            branches[-1].append(piece)
-    whole = []
-    for pieces in branches:
-        pieces = pieces[1:] if pieces[:1] == ["^"] else ["(?s:.*)", *pieces]
-        pieces = pieces[:-1] if pieces[-1:] == ["$"] else [*pieces, "(?s:.*)"]
-        whole.append("".join(pieces))
-    return f"/(?:{regex_to_lark('|'.join(whole), 'dw')})/"
+def json_rule(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
 
 
 def parser_limits() -> Any:
@@ -61,3 +40,19 @@ def check_grammar(grammar: str) -> str:
         LLMatcher.grammar_from_lark(grammar), limits=parser_limits()
     )
     return re.sub(r"^at \d+\(\d+\): ", "", messages[0].splitlines()[0])[:300] if failed else ""
+
+
+def can_start(grammar: str) -> bool:
+    """Whether a grammar compiles, and allows a first byte: its first terminal matches something."""
+    from llguidance import LLMatcher
+
+    lark = LLMatcher.grammar_from_lark(grammar)
+    matcher = LLMatcher(_byte_vocabulary(), lark, log_level=0, limits=parser_limits())
+    return any(matcher.compute_logit_bias()[:256]) and not matcher.is_error()
+
+
+@functools.cache
+def _byte_vocabulary() -> Any:
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")

@@ -4,15 +4,20 @@ Each node of the result is one of: `{}`, `$ref`, `anyOf`, `enum`, or one `type` 
 keywords. An object that lists properties takes no others unless the schema asks for them.
 """
 
+import functools
 import itertools
 from typing import Any
 
-from ailia_py.chat.grammar.lark import check_grammar, json_rule, search_pattern
+from ailia_py.chat.grammar.lark import can_start, check_grammar, json_rule
+from ailia_py.chat.grammar.pattern import all_of
+from ailia_py.chat.grammar.pattern_syntax import PatternError
+from ailia_py.chat.grammar.rules import JsonRules
 from ailia_py.chat.grammar.schema_keywords import (
     BY_TYPE,
     FORMATS,
     UNENFORCED,
     Schema,
+    SchemaError,
     constraints,
     disjoint,
     ends,
@@ -30,7 +35,10 @@ MAX_COUNT = 100_000  # of items or characters; no reply is that long
 
 
 def enforceable(schema: Schema, strict: bool, where: str) -> Schema:
-    """What cannot be enforced is left out, or with `strict` is refused by name."""
+    """A keyword that cannot be enforced is left out, and a malformed part leaves its value free.
+
+    With `strict`, either is refused by name.
+    """
     return _Reducer(schema, strict).reduce_all(where)
 
 
@@ -43,18 +51,21 @@ class _Reducer:
 
     def reduce_all(self, where: str) -> Schema:
         result = self._reduce(self._root, where, 0)
+        if not result and "object" in str(self._root.get("type")).lower():
+            result = self._reduce({"type": "object"}, where, 0)
         definitions = {}
         for name, target, place in self._waiting:  # grows on the way
             definitions[name] = self._reduce(target, place, 0, inline=True)
         # A definition can be written out once one of its ways needs only finished ones.
         finished: set[str] = set()
-        while more := {
-            name for name in definitions.keys() - finished if ends(definitions[name], finished)
-        }:
-            finished |= more
-        for name, _, place in self._waiting:
-            if name not in finished:
-                raise InvalidInputError(f"{place}: it requires itself, so its value never ends")
+        while waiting := [x for x in self._waiting if x[0] not in finished]:
+            if more := {name for name, _, _ in waiting if ends(definitions[name], finished)}:
+                finished |= more
+                continue
+            name, _, place = waiting[-1]
+            if self._strict:
+                raise SchemaError(f"{place}: it requires itself, so its value never ends")
+            definitions[name] = {}
         return result | {"$defs": definitions} if definitions else result
 
     def _give_up(self, keyword: str, where: str, why: str = "") -> None:
@@ -69,20 +80,30 @@ class _Reducer:
         if self._nodes > MAX_SCHEMA_NODES:
             raise InvalidInputError(f"{where}: the schema has over {MAX_SCHEMA_NODES:,} parts")
         if depth > MAX_DEPTH:
-            raise InvalidInputError(
+            raise SchemaError(
                 f"{where:.200}: the schema is only a $ref to itself, "
                 f"or is nested deeper than {MAX_DEPTH} levels"
             )
 
     def _reduce(self, schema: Any, where: str, depth: int, inline: bool = False) -> Schema:
         """With `inline`, references are followed until an object or array, which finds loops."""
-        node = constraints(schema, where)
+        try:
+            return self._reduce_sound(schema, where, depth, inline)
+        except SchemaError:
+            if self._strict:
+                raise
+            return {}
+
+    def _reduce_sound(self, schema: Any, where: str, depth: int, inline: bool) -> Schema:
+        node = constraints(schema, where, not self._strict)
         if node.keys() == {"$ref"} and not inline:
             return self._reference(node["$ref"], where)
         if "$ref" in node and not inline and depth > MAX_DEPTH // 4:
             self._give_up("$ref", where, " with other keywords beside it, this deep")
             return self._reference(node["$ref"], where)
         node = self._flatten(node, where, depth)
+        if node.get("type") == []:
+            raise SchemaError(f"{where}: no value has all of its types")
         for keyword in UNENFORCED:
             if keyword in node:
                 self._give_up(keyword, where)
@@ -103,9 +124,10 @@ class _Reducer:
                 raise InvalidInputError(
                     f"{where}: more than {MAX_DEFINITIONS} definitions are used"
                 )
+            target = resolve(self._root, reference, where)
             self._names[reference] = name = f"d{len(self._names)}"
             place = where.partition(".properties.")[0] + reference[1:].replace("/", ".")
-            self._waiting.append((name, resolve(self._root, reference, where), place))
+            self._waiting.append((name, target, place))
         return {"$ref": f"#/$defs/{self._names[reference]}"}
 
     def _flatten(self, node: Schema, where: str, depth: int) -> Schema:
@@ -116,7 +138,7 @@ class _Reducer:
             others.append(resolve(self._root, node["$ref"], where))
         node = {key: value for key, value in node.items() if key not in ("$ref", "allOf")}
         for other in others:
-            flat = self._flatten(constraints(other, where), where, depth + 1)
+            flat = self._flatten(constraints(other, where, not self._strict), where, depth + 1)
             node = self._merge(node, flat, where)
         return node
 
@@ -136,6 +158,8 @@ class _Reducer:
                 merged[key] = [name for name in a if name in b]
             elif key == "enum":
                 merged[key] = [value for value in a if value in b]
+            elif key == "pattern":
+                merged[key] = all_of(a, b)
             elif key.startswith(("min", "exclusiveMin")):
                 merged[key] = max(a, b)
             elif key.startswith(("max", "exclusiveMax")):
@@ -157,7 +181,7 @@ class _Reducer:
             place = f"{where}.{keyword}[{index}]"
             if branch is False:
                 continue
-            own = constraints(branch, place)
+            own = constraints(branch, place, not self._strict)
             flat = self._merge(self._flatten(own, place, depth + 1), rest, place)
             if flat.get("type") == [] or flat.get("enum") == []:
                 continue
@@ -167,16 +191,16 @@ class _Reducer:
             else:
                 branches.append(self._reduce(flat, place, depth + 1, inline=True))
         if not branches:
-            raise InvalidInputError(f"{where}: no value fits any branch of {keyword}")
+            raise SchemaError(f"{where}: no value fits any branch of {keyword}")
         pairs = itertools.combinations(flats, 2)
         if keyword == "oneOf" and self._strict and not all(disjoint(*pair) for pair in pairs):
             self._give_up(keyword, where, " on branches that may overlap")
-        return {"anyOf": branches}
+        return {"anyOf": branches} if all(branches) else {}
 
     def _enum(self, node: Schema, where: str) -> Schema:
         values = [x for x in node["enum"] if types_of(x) & set(node.get("type", BY_TYPE))]
         if not values:
-            raise InvalidInputError(f"{where}: no value of its enum has its type")
+            raise SchemaError(f"{where}: no value of its enum has its type")
         for keyword in sorted(node.keys() & set(itertools.chain(*BY_TYPE.values())) - {"format"}):
             self._give_up(keyword, where, " beside enum or const")
         return {"enum": values}
@@ -206,7 +230,7 @@ class _Reducer:
         unlisted = node.get("additionalProperties", True)
         properties = listed | {name: unlisted for name in required if name not in listed}
         if forbidden := [name for name in required if properties[name] is False]:
-            raise InvalidInputError(f"{where}: {forbidden[0]!r} is both required and forbidden")
+            raise SchemaError(f"{where}: {forbidden[0]!r} is both required and forbidden")
         if any(value is False for value in properties.values()):
             extra = False
         node["properties"] = {
@@ -228,31 +252,52 @@ class _Reducer:
             items, node["maxItems"] = True, min(len(prefix), node.get("maxItems", len(prefix)))
         node["items"] = self._reduce(items, f"{where}.items", depth)
         if node.get("minItems", 0) > node.get("maxItems", MAX_COUNT):
-            raise InvalidInputError(f"{where}: minItems is above the most items it can have")
+            raise SchemaError(f"{where}: minItems is above the most items it can have")
 
     def _string(self, node: Schema, where: str) -> None:
         if node.get("minLength", 0) > node.get("maxLength", MAX_COUNT):
-            raise InvalidInputError(f"{where}: minLength is above maxLength")
-        if (name := node.pop("format", None)) in FORMATS and "pattern" not in node:
-            node["pattern"] = f"^({FORMATS[name]})$"
-            return
-        if name is not None:
-            self._give_up("format", where, f" as {name!r}" + " beside pattern" * (name in FORMATS))
-        if "pattern" in node and (
-            problem := check_grammar(f"start: {search_pattern(node['pattern'])}")
-            or check_grammar(f"start: {json_rule(node)}")
-        ):
-            self._give_up("pattern", where, f" ({problem})")
-            del node["pattern"]
+            raise SchemaError(f"{where}: minLength is above maxLength")
+        name, pattern = node.pop("format", None), node.pop("pattern", None)
+        lengths = node.get("minLength", 0), node.get("maxLength")
+        # zod names formats of its own, and gives each one's meaning as the pattern.
+        if name is not None and name not in FORMATS and pattern is None:
+            self._give_up("format", where, f" as {name!r}")
+        wanted = [f"^({FORMATS[name]})$"] if name in FORMATS else []
+        if pattern is not None:
+            if problem := _pattern_problem(pattern, *lengths):
+                self._give_up("pattern", where, f" ({problem})")
+            else:  # it stands alone where the two exclude each other, as zod's times with no zone
+                wanted = [*(all_of(x, pattern) for x in wanted), pattern]
+        if usable := next((x for x in wanted if not _pattern_problem(x, *lengths)), None):
+            node["pattern"] = usable
+        elif wanted and pattern is None:
+            self._give_up("format", where, f" as {name!r} at that length")
 
     def _number(self, node: Schema, where: str) -> None:
         low = max(node.get(key, -float("inf")) for key in ("minimum", "exclusiveMinimum"))
         high = min(node.get(key, float("inf")) for key in ("maximum", "exclusiveMaximum"))
         if low > high:
-            raise InvalidInputError(f"{where}: minimum is above maximum")
+            raise SchemaError(f"{where}: minimum is above maximum")
+        if len(node) == 1 or not check_grammar(f"start: {json_rule(node)}"):
+            return
         for key in BY_TYPE["number"]:
             if key in node and check_grammar(
                 f"start: {json_rule({'type': node['type'], key: node[key]})}"
             ):
                 self._give_up(key, where, f" at {node[key]}")
                 del node[key]
+        if problem := check_grammar(f"start: {json_rule(node)}"):
+            raise SchemaError(f"{where} cannot be enforced: {problem}")
+
+
+@functools.lru_cache(256)
+def _pattern_problem(pattern: str, least: int, most: int | None) -> str:
+    node = {"type": "string", "pattern": pattern, "minLength": least}
+    rules = JsonRules()
+    try:
+        start = rules.value(node if most is None else node | {"maxLength": most})
+    except PatternError as error:
+        return str(error)
+    if can_start("\n".join([f"start: {start}", *rules.lines])):
+        return ""
+    return "no text fits it, or it is too complex"

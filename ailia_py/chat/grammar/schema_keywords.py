@@ -12,6 +12,7 @@ __all__ = [
     "FORMATS",
     "UNENFORCED",
     "Schema",
+    "SchemaError",
     "constraints",
     "disjoint",
     "ends",
@@ -20,6 +21,11 @@ __all__ = [
 ]
 
 Schema = dict[str, Any]
+
+
+class SchemaError(InvalidInputError):
+    """One part of a schema is malformed, or no value fits it."""
+
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 BY_TYPE = {
@@ -43,10 +49,11 @@ _DATE = (
 )
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HEX = "[0-9a-fA-F]"
 _GROUP = _HEX + "{1,4}"
-_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_CLOCK = r"T(?=\d)(\d+H)?(\d+M)?(\d+(\.\d+)?S)?"
 
 
 def _groups(most: int) -> str:
@@ -57,8 +64,9 @@ FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"({_DATE})T{_TIME}",
-    "duration": rf"P(\d+W|{_CLOCK}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?)",
-    "email": rf"[\w%+-]+(\.[\w%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    # ISO 8601's. RFC 3339 skips no unit, which would turn PT1H30S into PT1H30M.
+    "duration": rf"P(\d+W|(?=.)(\d+Y)?(\d+M)?(\d+D)?({_CLOCK})?)",
+    "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "ipv6": "|".join(
@@ -99,12 +107,15 @@ _SHAPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
-def constraints(schema: Any, where: str) -> Schema:
-    """The keywords that restrict a value, checked, and with older drafts' spellings updated."""
+def constraints(schema: Any, where: str, lenient: bool = False) -> Schema:
+    """The keywords that restrict a value, checked, and with older drafts' spellings updated.
+
+    With `lenient`, an object with sound `properties` loses a malformed keyword, and keeps those.
+    """
     if schema is True:
         return {}
     if not isinstance(schema, dict):
-        raise InvalidInputError(f"{where} must be a schema object, not {schema!r:.40}")
+        raise SchemaError(f"{where} must be a schema object, not {schema!r:.40}")
     node = {key: value for key, value in schema.items() if value is not None or key == "const"}
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
@@ -116,14 +127,21 @@ def constraints(schema: Any, where: str) -> Schema:
     for key in ("uniqueItems", "minProperties"):
         if not node.get(key):
             node.pop(key, None)
+    if node.get("propertyNames") == {"type": "string"}:  # zod says so of every record
+        del node["propertyNames"]
+    lenient = lenient and isinstance(node.get("properties"), dict)
     for key, (shape, fits) in _SHAPES.items():
         if key in node and not fits(node[key]):
-            raise InvalidInputError(f"{where}.{key} must be {shape}, not {node[key]!r:.40}")
+            if not lenient:
+                raise SchemaError(f"{where}.{key} must be {shape}, not {node[key]!r:.40}")
+            del node[key]
     if "type" in node:
         names = [node["type"]] if isinstance(node["type"], str) else node["type"]
         node["type"] = [name.lower() for name in names]
         if not names or not set(node["type"]) <= BY_TYPE.keys():
-            raise InvalidInputError(f"{where}.type is {schema['type']!r}; use {', '.join(BY_TYPE)}")
+            if not lenient:
+                raise SchemaError(f"{where}.type is {schema['type']!r}; use {', '.join(BY_TYPE)}")
+            del node["type"]
     if "const" in node:
         node["enum"] = [node.pop("const")]
     if node.get("nullable") is True:
@@ -143,14 +161,14 @@ def types_of(value: Any) -> set[str]:
 
 def resolve(root: Schema, reference: str, where: str) -> Any:
     if reference != "#" and not reference.startswith("#/"):
-        raise InvalidInputError(f"{where}.$ref {reference!r} must start with '#/'; none is fetched")
+        raise SchemaError(f"{where}.$ref {reference!r} must start with '#/'; none is fetched")
     node: Any = root
     for step in reference.split("/")[1:]:
         step = unquote(step).replace("~1", "/").replace("~0", "~")
         try:
             node = node[int(step) if isinstance(node, list) else step]
         except (LookupError, TypeError, ValueError):
-            raise InvalidInputError(f"{where}.$ref {reference!r} points to nothing") from None
+            raise SchemaError(f"{where}.$ref {reference!r} points to nothing") from None
     return node
 
 

@@ -1,29 +1,37 @@
 """A tool's schema as templates are shown it."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
-from ailia_py.chat.grammar.schema_keywords import Schema, resolve, types_of
+from ailia_py.chat.grammar.schema_keywords import BY_TYPE, Schema, resolve, types_of
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["inline_references", "single_typed"]
+__all__ = ["described", "inline_references", "single_typed"]
 
 MAX_REPEATS = 2  # times that a recursive definition appears within itself
 MAX_INLINED = 200  # references inlined in one schema
 MAX_INLINED_DEPTH = 12
 _ONE = ("items", "additionalProperties", "not")
 _MANY = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
+_DEFINITIONS = ("$defs", "definitions")
+_LIMITS = {"enum", "const", "additionalItems", "$ref", *_DEFINITIONS, *_MANY}.union(
+    *BY_TYPE.values()
+)
 
 
 def inline_references(root: Schema) -> Schema:
-    """The schema without `$ref` and `$defs`. Past the bounds, only a definition's type is kept."""
-    left = MAX_INLINED
+    """The schema with each `$ref` replaced by its target.
+
+    A recursive definition ends in its type alone. Past the bounds, references and `$defs` stay.
+    """
+    left, kept = MAX_INLINED, False
 
     def inline(node: Any, path: tuple[str, ...], depth: int) -> Any:
-        nonlocal left
+        nonlocal left, kept
         if not isinstance(node, dict):
             return node
-        node = {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
+        node = {key: value for key, value in node.items() if key not in _DEFINITIONS}
         if isinstance(reference := node.pop("$ref", None), str):
             try:
                 target = resolve(root, reference, "")
@@ -31,9 +39,12 @@ def inline_references(root: Schema) -> Schema:
                 target = None
             target = target if isinstance(target, dict) else {}
             left -= 1
-            if left < 0 or path.count(reference) >= MAX_REPEATS or depth > MAX_INLINED_DEPTH:
+            if path.count(reference) >= MAX_REPEATS:
                 target = {"type": target.get("type", "object")}
-            return inline(target | node, (*path, reference), depth)
+            elif left < 0 or depth > MAX_INLINED_DEPTH or len(path) > 2 * MAX_INLINED_DEPTH:
+                kept = True
+                return node | {"$ref": reference} | {x: target[x] for x in target.keys() & {"type"}}
+            return inline(_combined(target, node), (*path, reference), depth)
         for key, value in node.items():
             if key in ("properties", "patternProperties") and isinstance(value, dict):
                 node[key] = {name: inline(x, path, depth + 1) for name, x in value.items()}
@@ -43,7 +54,23 @@ def inline_references(root: Schema) -> Schema:
                 node[key] = inline(value, path, depth + 1)
         return node
 
-    return inline(root, (), 0)
+    result = inline(root, (), 0)
+    return result | {key: root[key] for key in _DEFINITIONS if kept and key in root}
+
+
+def described(node: Schema, printed: Collection[str]) -> Schema:
+    """A copy of the node whose description also states its limits, but for the `printed` ones."""
+    hidden = [
+        f"{key}: {json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"
+        for key, value in node.items()
+        if key in _LIMITS
+        and (value is not None and value not in ([], {}))
+        and (key not in printed or (key == "items" and not isinstance(value, dict)))
+        and not (key == "additionalProperties" and isinstance(value, bool))
+    ]
+    if not hidden:
+        return dict(node)
+    return node | {"description": f"{node.get('description') or ''} ({', '.join(hidden)})".lstrip()}
 
 
 def single_typed(schema: Any) -> Schema:
@@ -51,9 +78,7 @@ def single_typed(schema: Any) -> Schema:
 
     Gemma 4's templates know no more than that. Other unions are spelled out in the description.
     """
-    node = dict(schema) if isinstance(schema, dict) else {}
-    for part in _listed(node.pop("allOf", None)):
-        node = _combined(single_typed(part), node)
+    node = _flattened(schema)
     branches = [
         single_typed(x) for x in _listed(node.pop("anyOf", None) or node.pop("oneOf", None))
     ]
@@ -65,7 +90,10 @@ def single_typed(schema: Any) -> Schema:
 
     others = [branch for branch in branches if branch["type"] != "null"]
     if len(others) == 1:
+        own, said = node.get("description"), others[0].get("description")
         node = _combined(others[0], node)
+        if own and said and own != said:  # the branch's may spell out a union
+            node["description"] = f"{own} {said}"
     elif others and all("enum" in branch for branch in others):
         node["enum"] = [value for branch in others for value in branch["enum"]]
     elif any(branch.keys() - {"type", "title"} for branch in others):
@@ -92,14 +120,26 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def _flattened(schema: Any) -> Schema:
+    node = dict(schema) if isinstance(schema, dict) else {}
+    for part in _listed(node.pop("allOf", None)):
+        node = _combined(_flattened(part), node)
+    return node
+
+
 def _combined(base: Schema, node: Schema) -> Schema:
+    """Both at once. Where they give one limit twice, the base's goes under `allOf`."""
     both = base | node
-    if isinstance(base.get("properties"), dict) and isinstance(node.get("properties"), dict):
-        both["properties"] = base["properties"] | node["properties"]
-    if required := _listed(base.get("required")) + _listed(node.get("required")):
-        both["required"] = required
-    if "type" in node and base["type"] == "any":
-        both["type"] = node["type"]
+    for key in [key for key in base if key in node and key in _LIMITS]:
+        a, b = base[key], node[key]
+        if a == b:
+            continue
+        if key == "properties" and isinstance(a, dict) and isinstance(b, dict):
+            both[key] = a | b | {name: {"allOf": [a[name], b[name]]} for name in a if name in b}
+        elif key == "required":
+            both[key] = _listed(a) + [name for name in _listed(b) if name not in _listed(a)]
+        else:
+            both["allOf"] = [*_listed(both.get("allOf")), {key: a}]
     return both
 
 
