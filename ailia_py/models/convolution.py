@@ -4,30 +4,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ailia_kernels import ops, recurrence
+
 from .config import LayerConfig
 from .step import ForwardContext
 
-__all__ = ["CausalConv"]
+__all__ = ["CausalConv", "wants_gradient"]
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 class CausalConv(nn.Module):
-    """Depthwise over [batch, tokens, width]. The weight is [width, taps], the oldest tap first."""
+    """Depthwise over [batch, tokens, width]. The weight is [width, taps], the oldest tap first.
 
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None = None) -> None:
+    It may have a `bias`, or end with SiLU.
+    """
+
+    def __init__(
+        self, weight: nn.Parameter, bias: nn.Parameter | None = None, silu: bool = False
+    ) -> None:
         super().__init__()
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias, self.silu = weight, bias, silu
 
     def forward(self, x: Tensor, context: ForwardContext, layer: LayerConfig) -> Tensor:
         layer = context.claim_cache(layer)
         if context.step is None:
             windows = _windows(x, layer.conv_taps, context.padding)
+            mixed = recurrence.convolve(windows, self.weight, self.silu).to(x.dtype)
         else:
-            windows = _continued_windows(x[0], context, layer)[None]
-        mixed = (windows * self.weight.T).sum(-2).to(x.dtype)
+            rows = context.state_rows(layer, (layer.conv_taps - 1, x.shape[-1]))
+            convolve = recurrence.causal_conv if wants_gradient(x, self.weight) else ops.causal_conv
+            mixed = convolve(x[0], self.weight, rows, self.silu)[None]
         return mixed if self.bias is None else mixed + self.bias
 
     def extra_repr(self) -> str:
-        return f"{self.weight.shape[0]}, taps={self.weight.shape[1]}"
+        return f"{self.weight.shape[0]}, taps={self.weight.shape[1]}" + ", silu" * self.silu
 
 
 def _windows(x: Tensor, taps: int, padding: Tensor | None) -> Tensor:
@@ -37,17 +50,3 @@ def _windows(x: Tensor, taps: int, padding: Tensor | None) -> Tensor:
     order = padding.argsort(dim=1, stable=True)  # the real tokens first
     batch = torch.arange(len(x), device=x.device)[:, None]
     return _windows(x[batch, order], taps, None)[batch, order.argsort(dim=1)]
-
-
-def _continued_windows(x: Tensor, context: ForwardContext, layer: LayerConfig) -> Tensor:
-    """The same for a step's tokens [tokens, width], whose states it reads and stores."""
-    assert context.step is not None and context.step.recurrent is not None
-    layers, before, after = context.step.recurrent
-    states = layers[layer.cache_layer]
-    # Right for a sequence's first token. Not `states[before]`, which a CPU replay gives up on.
-    windows = torch.cat([states.index_select(0, before), x[:, None].float()], 1)
-    if len(x) > 1:
-        rows = context.window_rows(context.step, layer.conv_taps)
-        windows = windows.flatten(0, 1).index_select(0, rows).view_as(windows)
-    states.index_copy_(0, after, windows[:, 1:].detach())
-    return windows

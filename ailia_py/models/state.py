@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-__all__ = ["KeysAndValues", "LayerState", "RecurrentRows", "RecurrentState"]
+__all__ = ["DeltaNetSizes", "KeysAndValues", "LayerState", "RecurrentRows", "RecurrentState"]
 
 
 class KeysAndValues(NamedTuple):
@@ -25,6 +25,23 @@ class RecurrentState(NamedTuple):
 LayerState: TypeAlias = KeysAndValues | RecurrentState
 
 
+class DeltaNetSizes(NamedTuple):
+    """Of a gated delta net. Its state is its convolution's, then a matrix for each value head."""
+
+    key_heads: int
+    value_heads: int
+    head_size: int
+
+    @property
+    def channels(self) -> int:
+        """Of its queries, keys and values together."""
+        return (2 * self.key_heads + self.value_heads) * self.head_size
+
+    def state(self, conv_taps: int) -> RecurrentState:
+        matrices = self.value_heads * self.head_size**2
+        return RecurrentState(((conv_taps - 1) * self.channels + matrices,))
+
+
 class RecurrentRows(NamedTuple):
     """Where a step finds recurrent states, and where it leaves them.
 
@@ -33,4 +50,4 @@ class RecurrentRows(NamedTuple):
 
     states: Mapping[int, Tensor]  # by layer: [rows, *shape]
     before: Tensor  # int64 [tokens]: the row with the state of the token's sequence before the step
-    after: Tensor  # the row for the state after the token; most name a row that nobody reads
+    after: Tensor  # the row for the state after the token; most are `UNREAD_ROW`

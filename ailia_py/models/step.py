@@ -1,5 +1,6 @@
 """What a decoder is told about the tokens of one forward pass."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ailia_kernels import LayerKV, Rotation, SlotMapping
+from ailia_kernels.recurrence import StateRows
 from ailia_py.errors import InvalidInputError
 
 from .config import LayerConfig
@@ -59,7 +61,6 @@ class ForwardContext:
     layers: Layout = ()  # the same, with their caches assigned
     index: int | None = None  # in `blk`, of the block that is running
     written: set[int] = field(default_factory=set)  # the caches that hold this pass's tokens
-    _window_rows: dict[int, Tensor] = field(default_factory=dict)
 
     def can_fuse(self, *operands: object) -> bool:
         """Whether code over these modules and tensors may hand their weights to kernels."""
@@ -118,19 +119,12 @@ class ForwardContext:
             self._rotations[rotary] = rotary(self.positions)
         return self._rotations[rotary]
 
-    def window_rows(self, step: Step, taps: int) -> Tensor:
-        """Where each token's taps are, in a table of `taps` rows a token: int64 [tokens * taps].
-
-        A token's rows are its sequence's inputs from before the step, then its own input.
-        """
-        if taps not in self._window_rows:
-            slots = step.places.slots
-            tokens, tap = (torch.arange(n, device=slots.device) for n in (len(slots), taps))
-            earlier = tokens[:, None] - tap
-            same = (slots.take(earlier.clamp(min=0)) == slots[:, None]) & (earlier >= 0)
-            back = (same.cumsum(1) - 1).flip(1)  # as far as the tap reaches within the step
-            self._window_rows[taps] = ((tokens[:, None] - back) * taps + tap + back).flatten()
-        return self._window_rows[taps]
+    def state_rows(self, layer: LayerConfig, shape: tuple[int, ...], start: int = 0) -> StateRows:
+        """The part of a placed layer's recurrent states that begins at element `start` of each."""
+        assert self.step is not None and self.step.recurrent is not None
+        states, before, after = self.step.recurrent
+        part = states[layer.cache_layer].flatten(1).narrow(1, start, math.prod(shape))
+        return StateRows(part.unflatten(1, shape), self.step.places.slots, before, after)
 
     def drop_unwanted(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Narrow this pass, and tensors [..., tokens, width], to the rows that need logits.

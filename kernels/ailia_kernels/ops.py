@@ -8,6 +8,7 @@
     RMSNorm                    rms_norm; add_norm with the residual
     rope and KV cache write    rotate_and_store
     attention                  cached_attention
+    recurrent layers           causal_conv, delta_rule
     repacking of weights       tile
     graph capture and replay   capture, captured_shape
 """
@@ -58,6 +59,8 @@ capped_project = _dispatch(reference.capped_project)
 add_norm = _dispatch(reference.add_norm)
 rotate_and_store = _dispatch(reference.rotate_and_store)
 cached_attention = _dispatch(reference.cached_attention)
+causal_conv = _dispatch(reference.causal_conv)
+delta_rule = _dispatch(reference.delta_rule)
 sample = _dispatch(reference.sample)
 
 

@@ -23,6 +23,8 @@ from .operands import (
     SlotMapping,
     Weight,
 )
+from .recurrence import causal_conv as causal_conv
+from .recurrence import delta_rule as delta_rule
 
 Result = TypeVar("Result")
 

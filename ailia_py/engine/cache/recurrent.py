@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ailia_kernels.recurrence import UNREAD_ROW, ZERO_ROW
 from ailia_py.errors import StateError
 from ailia_py.models.state import LayerState, RecurrentState
 
 __all__ = ["UNREAD_ROW", "ZERO_ROW", "RecurrentStates", "state_size"]
 
-ZERO_ROW, UNREAD_ROW, _FIRST_SLOT_ROW = 0, 1, 2
+_FIRST_SLOT_ROW = UNREAD_ROW + 1
 
 
 def state_size(layers: Mapping[int, LayerState]) -> int:

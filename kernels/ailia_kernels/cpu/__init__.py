@@ -4,6 +4,7 @@ from .graph import capture
 from .heads import cached_attention, rotate_and_store
 from .isa import fast_bfloat16
 from .matmul import capped_project, gate_values, gated_project, project
+from .recurrence import causal_conv, delta_rule
 from .rows import add_norm, lookup, rms_norm, tile
 
 __all__ = [
@@ -11,6 +12,8 @@ __all__ = [
     "cached_attention",
     "capped_project",
     "capture",
+    "causal_conv",
+    "delta_rule",
     "fast_bfloat16",
     "gate_values",
     "gated_project",
