@@ -20,6 +20,7 @@ from .phi3 import Phi3
 from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen35 import Qwen35
 from .step import FIRST_CAPACITY, ForwardContext, Step
 from .weights import WeightMode, Weights, pick_device
 
@@ -44,6 +45,7 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen35": Qwen35,
 }
 
 _COMPANIONS = {"clip": "a projector (mmproj)", "gemma4-assistant": "an MTP assistant"}

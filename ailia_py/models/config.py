@@ -8,7 +8,7 @@ from ailia_kernels import Scoring
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import BrokenFileError
 
-from .state import KeysAndValues, LayerState, RecurrentState
+from .state import DeltaNetSizes, KeysAndValues, LayerState, RecurrentState
 
 __all__ = ["Config", "Hyperparameters", "LayerConfig"]
 
@@ -62,6 +62,15 @@ class LayerConfig:
     conv_taps: int = 0  # of the convolution of a layer that has no key heads
     shares_cache: bool = False  # it reads an earlier layer's keys and values, and writes none
     input_index: int | None = None  # which of Gemma 4's per-layer inputs it was trained on
+    delta_net: DeltaNetSizes | None = None  # which follows the convolution
+
+    def state(self, width: int) -> LayerState:
+        """What it keeps for a sequence, in a model of this width, unless it shares a cache."""
+        if self.delta_net:
+            return self.delta_net.state(self.conv_taps)
+        if self.conv_taps:
+            return RecurrentState((self.conv_taps - 1, width))
+        return KeysAndValues(self.key_heads, self.head_size, self.scoring.window)
 
 
 @dataclass(frozen=True)
@@ -91,9 +100,7 @@ class Config:
         The layers are the file's, unless others are given.
         """
         return {
-            index: RecurrentState((layer.conv_taps - 1, self.width))
-            if layer.conv_taps
-            else KeysAndValues(layer.key_heads, layer.head_size, layer.scoring.window)
+            index: layer.state(self.width)
             for index, layer in enumerate(self.layers if layers is None else layers)
             if layer is not None and layer.cache_layer == index
         }

@@ -17,6 +17,7 @@ from ailia_loaders.convert import (
     llama,
     phi3,
     qwen,
+    qwen35,
 )
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
 from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
@@ -62,6 +63,8 @@ MODELS: dict[str, Converter] = {
     "phi3": phi3.describe,
     "qwen2": qwen.describe,
     "qwen3": qwen.describe,
+    "qwen3_5": qwen35.describe,
+    "qwen3_5_text": qwen35.describe,
     "smolvlm": llama.describe,
 }
 PROJECTORS: dict[str, Converter] = {

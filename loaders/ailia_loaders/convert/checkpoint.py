@@ -115,6 +115,11 @@ class Checkpoint:
             if name.split(".")[0] in modules
         }
 
+    def extra_tensors(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, TensorSource]:
+        """What transformers does not load: all of `shapes`, or none if the first is absent."""
+        present = self._find(next(iter(shapes)))
+        return {name: self._tensor(name, shape) for name, shape in shapes.items() if present}
+
     def _expected_shapes(self, config: Any) -> dict[str, tuple[int, ...]]:
         """What transformers would load, from a model built without any storage."""
         from transformers import AutoModel

@@ -40,7 +40,7 @@ _FLOATS = (Type.F32, Type.F16, Type.BF16)
 # Convolutions, position tables, the audio encoder's first projection, and routers.
 _ALWAYS_F32 = re.compile(
     r"v\.(patch|position)_embd\.|a\.(conv1d|input_projection)\."
-    r"|.*\.(conv_dw|shortconv\.conv|ffn_gate_inp)\."
+    r"|.*\.(conv_dw|shortconv\.conv|ssm_conv1d|ffn_gate_inp)\."
 )
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 # For rows that are no multiple of 256: a type with blocks of 32 and at least as many bits.

@@ -25,6 +25,8 @@ _CASED_WORDS = "|".join(_CASED)
 _GPT4 = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _GPT4O_WORDS = "|".join(f"{word}{_CONTRACTION}?" for word in _CASED)
 _GPT4O = _GPT4O_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_MARKED_WORDS = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+"
+_QWEN35 = _MARKED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
 
 # llama.cpp's name for each exact sequence of normalizers and pre-tokenizers.
 _BYTE_LEVEL: dict[str, list[dict[str, Any]]] = {
@@ -38,6 +40,7 @@ _BYTE_LEVEL: dict[str, list[dict[str, Any]]] = {
         *_split(_WORDS + r"|\p{N}+| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES),
     ],
     "qwen2": [{"type": "NFC"}, *_split(_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES)],
+    "qwen35": [{"type": "NFC"}, *_split(_QWEN35)],
     "tekken": _split(_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES),
 }
 

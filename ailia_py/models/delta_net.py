@@ -1,0 +1,50 @@
+"""The gated delta rule, as a block: linear attention whose state is a matrix for each head."""
+
+from torch import Tensor, nn
+
+from ailia_kernels import ops, recurrence
+
+from .config import LayerConfig
+from .convolution import wants_gradient
+from .step import ForwardContext
+
+__all__ = ["Bias", "delta_rule"]
+
+
+class Bias(nn.Module):
+    def __init__(self, bias: nn.Parameter) -> None:
+        super().__init__()
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.bias
+
+
+def delta_rule(
+    context: ForwardContext,
+    layer: LayerConfig,
+    qkv: Tensor,
+    betas: Tensor,
+    alphas: Tensor,
+    rate: Tensor,
+    alpha_bias: Bias,
+) -> Tensor:
+    """[batch, tokens, value heads, head size], from the output of the layer's convolution.
+
+    `ailia_kernels.recurrence.delta_rule` has the arithmetic.
+    """
+    layer = context.placed(layer)
+    sizes = layer.delta_net
+    assert sizes is not None
+    heads = qkv.unflatten(-1, (-1, sizes.head_size))
+    if context.fused:
+        decay = recurrence.Decay(rate, alpha_bias.bias)
+    else:
+        alphas, decay = alpha_bias(alphas), recurrence.Decay(rate, None)
+    if context.step is None:
+        padding = context.padding
+        return recurrence.chunked_delta_rule(heads, betas, alphas, decay=decay, padding=padding)[0]
+    shape = sizes.value_heads, sizes.head_size, sizes.head_size
+    rows = context.state_rows(layer, shape, start=(layer.conv_taps - 1) * sizes.channels)
+    rule = recurrence.delta_rule if wants_gradient(qkv, betas, alphas, rate) else ops.delta_rule
+    return rule(heads[0], betas[0], alphas[0], decay, rows)[None]
