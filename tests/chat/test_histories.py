@@ -18,6 +18,7 @@ from ailia_py.chat import (
     parse_response_format,
     parse_tools,
 )
+from ailia_py.chat.templates.template import Template
 from ailia_py.errors import InvalidInputError
 from support import tiny_tokenizers
 from support.chat import (
@@ -212,6 +213,15 @@ def test_a_thought_reaches_a_template_under_the_key_that_it_reads(key):
     template = TEMPLATES["no system"].replace("<end>", "({{ m." + key + " }})<end>")
     chat = ChatFormat(byte_level(), template)
     assert "A(Hm)" in rendered(chat, user("Q"), assistant("A", reasoning="Hm"), user("Q"))
+
+
+def test_gemma_gets_a_results_image_where_its_template_would_put_it(shared):
+    chat = real_gemma(shared)
+    history = [user("Q"), calling(call(arguments={})), result([PICTURE, *parts("Captured.")])]
+    messages = messages_from_json(history, openai=True)
+    ours = spelled(chat, chat.prompt(messages, layout=lambda media: ["<|image|>"]))
+    variables = {"messages": history, "bos_token": "<bos>", "add_generation_prompt": True}
+    assert ours == Template(chat.template).render(**variables)
 
 
 def test_text_parts_are_lines_but_not_by_ailias_rules():

@@ -30,6 +30,7 @@ class ReplyFormat(ABC):
     quote: str | None = None  # the token around raw strings
     markers_count_anywhere = False  # also with no tools set, and after content or inside a thought
     typed_media = True  # whether images go to the template as typed parts, if it takes them
+    result: tuple[str, str] | None = None  # the markers around a result that its media follow
 
     def __init__(self, template: str, tokenizer: Tokenizer) -> None:
         markers = [*self.call, *(self.thought or ()), *self.inner_markers, self.quote]

@@ -37,6 +37,7 @@ class _Null:
 class Gemma4(ReplyFormat):
     name = "Gemma 4"
     call = ("<|tool_call>", "<tool_call|>")
+    result = ("<|tool_response>", "<tool_response|>")
     thought = ("<|channel>", "<channel|>")
     thought_label = "thought\n"
     quote = _QUOTE

@@ -114,7 +114,20 @@ class Renderer:
             turns = adaptation(turns)
         turns = [turn | {"content": self._content(turn)} | _thought(turn) for turn in turns]
         text = self._format.repair(self._run(turns, declarations, thinking), thinking)
+        text = self._media_behind_results(text)
         return text.lstrip() if self._bos and text.lstrip().startswith(self._bos) else text
+
+    def _media_behind_results(self, text: str) -> str:
+        if self._format.result is None or self._media_mark not in text:
+            return text
+        opener, closer = self._format.result
+        pieces = text.split(opener)
+        for index, piece in enumerate(pieces[1:], 1):
+            result, end, after = piece.partition(closer)
+            if end:
+                media = "".join(match[0] for match in self.media_pattern.finditer(result))
+                pieces[index] = self.media_pattern.sub("", result) + end + media + after
+        return opener.join(pieces)
 
     def _run(self, turns: list[Turn], tools: list[Any] | None, thinking: bool) -> str:
         return self._template.render(
