@@ -190,7 +190,7 @@ def _text_part(text: str) -> dict[str, str]:
 
 def _thought(turn: Turn) -> dict[str, str]:
     """Templates differ in the key that they read it from."""
-    thought = turn.get("reasoning_content")
+    thought: str = turn.get("reasoning_content", "")
     return dict.fromkeys(("reasoning", "thinking"), thought) if thought else {}
 
 
