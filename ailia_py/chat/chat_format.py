@@ -199,9 +199,9 @@ class ChatFormat:
 
 
 def _described(answer: ResponseFormat) -> str:
-    if answer.enforced.get("properties") == {}:
+    if answer.schema is None:
         return "Write your answer as a JSON object."
-    schema = json.dumps(answer.enforced, ensure_ascii=False)
+    schema = json.dumps(answer.schema, ensure_ascii=False)
     return f"Write your answer as JSON that fits this schema:\n{schema}"
 
 

@@ -120,7 +120,7 @@ def check_random_histories(chat, count):
         assert (len(prompt.media), prompt.ids.count(MEDIA_ID)) == (images, 2 * images), seed
         assert all(text.count(thought) <= 1 for thought in re.findall(r"T\d+t", sent)), seed
         assert ("lookup" in text) == bool(tools), seed
-        assert ("city" in text) == ("response_format" in options), seed
+        assert ("Where it rains" in text) == ("response_format" in options), seed
         assert text.endswith("It begins") == ("continue_final_message" in options), seed
         assert not re.search(r"\d{30}", text), seed  # none of the renderer's marks is left
 
@@ -324,7 +324,7 @@ def test_a_schema_is_shown_after_all_that_other_prompts_share(kind):
     text = rendered(kind, *history, response_format=ANSWER)
     assert text.startswith(shared + "Where?\n\n")
     assert text.endswith(ending)
-    assert "city" in text
+    assert json.dumps(CITY["properties"]) in text
     any_object = parse_response_format({"type": "json_object"})
     assert "JSON object" in rendered(kind, *history, response_format=any_object)
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -97,7 +98,7 @@ def test_a_schema_is_shown_and_the_history_before_it_is_reused(llama):
     messages = [user("A long document. " * 20)]
     schema = {"name": "a", "schema": record(city={"type": "string", "description": "A capital"})}
     fields = {"response_format": {"type": "json_schema", "json_schema": schema}}
-    assert "city" in text_of(llama.engine, messages=messages, **fields)
+    assert "A capital" in text_of(llama.engine, messages=messages, **fields)
     plain, shown = (llama.chat(messages, max_tokens=1, **each).usage for each in ({}, fields))
     document = llama.engine.model.tokenizer.encode(messages[0]["content"])
     assert len(document) <= shown.prompt_tokens_details.cached_tokens < plain.prompt_tokens
@@ -142,3 +143,21 @@ def test_special_tokens_are_spelled_out_on_request(llama, path):
         return choice["message"]["content"] if path == CHAT_URL else choice["text"]
 
     assert (content(), content(skip_special_tokens=False)) == ("ab", "a<|im_start|>b")
+
+
+FLAG = record(whiskers={"type": "boolean", "description": "Long hairs"})
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        {"type": "json_object", "schema": FLAG},
+        {"type": "json_schema", "schema": FLAG},
+        {"type": "json_schema", "json_schema": FLAG},
+    ],
+)
+def test_a_schema_is_shown_and_enforced_wherever_it_stands(llama, format):
+    assert "Long hairs" in text_of(llama.engine, messages=HELLO, response_format=format)
+    llama.say('{"whiskers": 7}')
+    content = llama.chat(response_format=format, max_tokens=40).choices[0].message.content
+    assert re.match(r'{"whiskers":\s*(true|false)', content)
