@@ -140,8 +140,8 @@ def test_every_text_and_image_reaches_published_templates():
         pytest.skip("LLAMA_CPP_MODELS does not name the models/ folder of llama.cpp's source")
     tokenizer = byte_level((*JSON_MARKERS, "[TOOL_CALLS]", "[ARGS]"))
     folder = Path(os.environ["LLAMA_CPP_MODELS"]) / "templates"
-    families = "Qwen-", "istral", "meta-llama", "gemma-2", "Phi-", "SmolLM", "LFM2", "Hermes"
-    paths = [path for path in folder.glob("*.jinja") if any(x in path.name for x in families)]
+    no_chat = "-tts", "translategemma", "firefunction"  # these want variables of their own
+    paths = [path for path in folder.glob("*.jinja") if not any(x in path.name for x in no_chat)]
     assert paths
     for path in paths:
         check_random_histories(ChatFormat(tokenizer, path.read_text(encoding="utf-8")), 120)
