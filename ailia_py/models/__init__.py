@@ -14,13 +14,19 @@ from .dry_run import DryRun
 from .gemma2 import Gemma2
 from .gemma3 import Gemma3
 from .gemma4 import Gemma4
+from .granite import Granite
 from .lfm2 import Lfm2
 from .llama import Llama
+from .mistral3 import Mistral3
 from .phi3 import Phi3
 from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+<<<<<<< HEAD
 from .qwen35 import Qwen35
+=======
+from .smollm3 import SmolLm3
+>>>>>>> bd49325 (wip)
 from .step import FIRST_CAPACITY, ForwardContext, Step
 from .weights import WeightMode, Weights, pick_device
 
@@ -40,12 +46,18 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "gemma2": Gemma2,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
+    "granite": Granite,
     "lfm2": Lfm2,
     "llama": Llama,
+    "mistral3": Mistral3,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+<<<<<<< HEAD
     "qwen35": Qwen35,
+=======
+    "smollm3": SmolLm3,
+>>>>>>> bd49325 (wip)
 }
 
 _COMPANIONS = {"clip": "a projector (mmproj)", "gemma4-assistant": "an MTP assistant"}

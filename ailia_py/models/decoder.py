@@ -42,6 +42,7 @@ class Decoder(BlockStack):
     """A language model. Its attributes carry the names of the GGUF's tensors."""
 
     embedding_scale = 1.0
+    logit_scale = 1.0
     output_norm_tensor = "output_norm"  # what the file calls the last norm
     replayable = True  # false where a step reads values on the host, which no capture repeats
 
@@ -130,6 +131,7 @@ class Decoder(BlockStack):
         x = self.output_norm(x)
         with context.computing(self.output, x):
             logits = blocks.logits(context, x, self.output, self.config.logit_cap)
+        logits = logits if self.logit_scale == 1 else logits * self.logit_scale
         if context.wanted is not None:
             x, logits = x[:, context.wanted], logits[:, context.wanted]
         if step is not None:

@@ -12,7 +12,7 @@ from .config import Hyperparameters
 from .renamed import keeps_old_keywords
 from .weights import Weights
 
-__all__ = ["Rotary", "rotary_from"]
+__all__ = ["Rotary", "rotary_from", "yarn_gain"]
 
 _LARGEST_HEAD = 1 << 16
 
@@ -34,6 +34,10 @@ class Rotary(nn.Module):
         if self.gain != 1:  # long-context scalings sharpen attention
             cos, sin = cos * self.gain, sin * self.gain
         return Rotation(cos, sin, self.interleaved)
+
+    def still(self) -> "Rotary":
+        """One of this size that turns nothing, for layers without positions (NoPE)."""
+        return Rotary(torch.zeros_like(self.frequency_bits, dtype=torch.float32), self.interleaved)
 
 
 @keeps_old_keywords
@@ -72,7 +76,7 @@ def rotary_from(
     elif scaling == "yarn":
         ramp = _yarn_ramp(hparams, size, base).to(frequencies)
         frequencies = frequencies.lerp(frequencies / factor, ramp)
-        gain *= _yarn_gain(hparams, factor)
+        gain *= _stated_yarn_gain(hparams, factor)
     elif scaling not in ("none", "longrope"):
         raise UnsupportedError(
             f"rotary scaling {scaling!r:.60} is not supported; none, linear, yarn and longrope are"
@@ -80,12 +84,17 @@ def rotary_from(
     return Rotary(frequencies, interleaved, gain)
 
 
-def _yarn_gain(hparams: Hyperparameters, factor: float) -> float:
+def yarn_gain(factor: float, multiplier: float = 1.0) -> float:
+    """What YaRN multiplies queries and keys by, for a context that is `factor` times longer."""
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
+
+
+def _stated_yarn_gain(hparams: Hyperparameters, factor: float) -> float:
     """One key stands for transformers' whole gain, and for vLLM's multiplier of the usual one.
 
     So only values that can mean just one thing are taken.
     """
-    key, usual = "rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1))
+    key, usual = "rope.scaling.yarn_attn_factor", yarn_gain(factor)
     stated = hparams.real(key, 1.0)
     for value, gain in ((1, usual), (usual, usual), (1 / usual, 1)):
         if math.isclose(stated, value, rel_tol=1e-4):

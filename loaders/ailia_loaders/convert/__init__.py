@@ -12,12 +12,18 @@ from ailia_loaders.convert import (
     gemma4,
     gemma4_projector,
     gemma4_unified,
+    granite,
     idefics3,
     lfm2,
     llama,
+    mistral3,
     phi3,
     qwen,
+<<<<<<< HEAD
     qwen35,
+=======
+    smollm3,
+>>>>>>> bd49325 (wip)
 )
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
 from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
@@ -56,15 +62,23 @@ MODELS: dict[str, Converter] = {
     "gemma4_text": gemma4.describe,
     "gemma4_unified": gemma4.describe,
     "gemma4_unified_text": gemma4.describe,
+    "granite": granite.describe,
+    "granitemoehybrid": granite.describe_dense_hybrid,
     "idefics3": llama.describe,
     "lfm2": lfm2.describe,
     "llama": llama.describe,
+    "ministral3": mistral3.describe,
     "mistral": llama.describe,
+    "mistral3": mistral3.describe,
     "phi3": phi3.describe,
     "qwen2": qwen.describe,
     "qwen3": qwen.describe,
+<<<<<<< HEAD
     "qwen3_5": qwen35.describe,
     "qwen3_5_text": qwen35.describe,
+=======
+    "smollm3": smollm3.describe,
+>>>>>>> bd49325 (wip)
     "smolvlm": llama.describe,
 }
 PROJECTORS: dict[str, Converter] = {
