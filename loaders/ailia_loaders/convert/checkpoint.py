@@ -233,12 +233,17 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(read_text(path), object_hook=_tagged_float)
     except (ValueError, RecursionError) as error:
         raise BrokenFileError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise BrokenFileError(f"{path} does not hold a JSON object")
     return content
+
+
+def _tagged_float(found: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}."""
+    return float(str(found["__float__"])) if found.keys() == {"__float__"} else found
 
 
 @contextmanager
