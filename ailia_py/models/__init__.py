@@ -22,11 +22,8 @@ from .phi3 import Phi3
 from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
-<<<<<<< HEAD
 from .qwen35 import Qwen35
-=======
 from .smollm3 import SmolLm3
->>>>>>> bd49325 (wip)
 from .step import FIRST_CAPACITY, ForwardContext, Step
 from .weights import WeightMode, Weights, pick_device
 
@@ -53,11 +50,8 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
-<<<<<<< HEAD
     "qwen35": Qwen35,
-=======
     "smollm3": SmolLm3,
->>>>>>> bd49325 (wip)
 }
 
 _COMPANIONS = {"clip": "a projector (mmproj)", "gemma4-assistant": "an MTP assistant"}

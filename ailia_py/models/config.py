@@ -62,8 +62,8 @@ class LayerConfig:
     conv_taps: int = 0  # of the convolution of a layer that has no key heads
     shares_cache: bool = False  # it reads an earlier layer's keys and values, and writes none
     input_index: int | None = None  # which of Gemma 4's per-layer inputs it was trained on
-<<<<<<< HEAD
     delta_net: DeltaNetSizes | None = None  # which follows the convolution
+    has_rope: bool = True  # false where queries and keys carry no position (NoPE)
 
     def state(self, width: int) -> LayerState:
         """What it keeps for a sequence, in a model of this width, unless it shares a cache."""
@@ -72,9 +72,6 @@ class LayerConfig:
         if self.conv_taps:
             return RecurrentState((self.conv_taps - 1, width))
         return KeysAndValues(self.key_heads, self.head_size, self.scoring.window)
-=======
-    has_rope: bool = True  # false where queries and keys carry no position (NoPE)
->>>>>>> bd49325 (wip)
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,8 @@ from ailia_loaders.convert import (
     mistral3,
     phi3,
     qwen,
-<<<<<<< HEAD
     qwen35,
-=======
     smollm3,
->>>>>>> bd49325 (wip)
 )
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
 from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
@@ -73,12 +70,9 @@ MODELS: dict[str, Converter] = {
     "phi3": phi3.describe,
     "qwen2": qwen.describe,
     "qwen3": qwen.describe,
-<<<<<<< HEAD
     "qwen3_5": qwen35.describe,
     "qwen3_5_text": qwen35.describe,
-=======
     "smollm3": smollm3.describe,
->>>>>>> bd49325 (wip)
     "smolvlm": llama.describe,
 }
 PROJECTORS: dict[str, Converter] = {
