@@ -37,8 +37,7 @@ class Renderer:
             "" if token is None else tokenizer.tokens[token]
             for token in (tokenizer.bos_id, tokenizer.eos_id)
         )
-        special = tokenizer.added_ids | tokenizer.stop_ids
-        self.shield = Shield(tokenizer.tokens[token] for token in special)
+        self.shield = Shield.for_template(tokenizer, source, format.marker_ids.values())
         self._media_mark, self._end_mark = new_mark(), new_mark()
         # Templates often take another path when there are tools.
         self._fitters = {tools: Fitter(self._write, tools) for tools in (False, True)}
