@@ -15,6 +15,8 @@ Dot = Callable[[Value, Sequence[Value], Sequence[Value]], Value]
 # Replaces each byte, an index below 16, by that entry of a codebook.
 Shuffle = Callable[[bytes, Value], Value]
 
+_PMADD_256 = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
+
 
 def _by_register(lanes: int, operation: Callable[..., Value], *operands: Value) -> Value:
     """Apply an instruction of `lanes` int32 to vectors of 16."""
@@ -60,6 +62,31 @@ def _pairwise_dot(
     return total + _by_register(lanes, instructions, *operands)
 
 
+def _pairwise_dots_256(
+    totals: list[Value], codes: Sequence[Value], rows: Sequence[Pointer]
+) -> list[Value]:
+    """`_pairwise_dot` for several rows, a word at a time: eight words would fill all 16 registers.
+
+    Left to itself, LLVM finishes one row before the next, and reloads every word for each.
+    """
+    k, shorts = totals[0].k, vector(I16, LANES)
+
+    def add_pairs(total: Value, code: Value, x: Value) -> Value:
+        pairs = k.call(_PMADD_256[0], shorts, code.view(I8, 32), x.view(I8, 32))
+        return (total.view(I16, LANES) + pairs).pinned().view(I32, 8)
+
+    def widen(total: Value) -> Value:
+        ones = k.constant(1, I16, LANES)
+        return k.call(_PMADD_256[1], vector(I32, 8), total.view(I16, LANES), ones)
+
+    sums = [k.zeros(I32) for _ in rows]
+    for i, code in enumerate(codes):
+        pairs = zip(sums, rows, strict=True)
+        sums = [_by_register(8, add_pairs, total, code, x[i].splat()) for total, x in pairs]
+    k.forget_loads()
+    return [total + _by_register(8, widen, each) for total, each in zip(totals, sums, strict=True)]
+
+
 def _portable_dot(total: Value, codes: Sequence[Value], xs: Sequence[Value]) -> Value:
     for code, x in zip(codes, xs, strict=True):
         code, x = code.view(I16, 2 * LANES), x.view(I16, 2 * LANES)
@@ -100,6 +127,7 @@ class InstructionSet:
     sums_in_int16: bool = False
     native_half: bool = True
     shuffle: Shuffle = _portable_shuffle
+    long_dots: Callable[..., list[Value]] | None = None  # for several rows, and eight words a sum
 
     def dot(
         self,
@@ -133,6 +161,8 @@ class InstructionSet:
             [first] = self.dot(totals, codes[:half], rows, bits)
             [second] = self.dot([first.k.zeros(I32)], codes[half:], [rows[0] + half], bits)
             return [first + second]
+        if self.long_dots and len(rows) > 1 and 4 < len(codes) <= run:
+            return self.long_dots(totals, codes, rows)
         # The rows take turns, so that no instruction waits for the one before it.
         for start in range(0, len(codes), run):
             words = range(start, min(start + run, len(codes)))
@@ -166,7 +196,7 @@ _SDOT = partial(_four_byte_dot, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4)
 _PAIRS_512 = partial(
     _pairwise_dot, ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"), 16
 )
-_PAIRS_256 = partial(_pairwise_dot, ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"), 8)
+_PAIRS_256 = partial(_pairwise_dot, _PMADD_256, 8)
 _SHUFFLE_512 = partial(_byte_shuffle, "llvm.x86.avx512.pshuf.b.512", 16)
 _SHUFFLE_256 = partial(_byte_shuffle, "llvm.x86.avx2.pshuf.b", 8)
 _TBL = partial(_byte_shuffle, "llvm.aarch64.neon.tbl1.v16i8", 4)
@@ -180,7 +210,7 @@ INSTRUCTION_SETS = {
         _X86_512("avx512-vnni", (*_AVX512, "avx512vnni"), _VNNI_512, code_bits=8),
         _X86_512("avx512", _AVX512, _PAIRS_512, sums_in_int16=True),
         _X86_256("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, code_bits=8),
-        _X86_256("avx2", _AVX2, _PAIRS_256, sums_in_int16=True),
+        _X86_256("avx2", _AVX2, _PAIRS_256, sums_in_int16=True, long_dots=_pairwise_dots_256),
         InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4, shuffle=_TBL),
         InstructionSet("portable", (), _portable_dot, 2, 2, native_half=False),
     )

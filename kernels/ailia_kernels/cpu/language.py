@@ -119,6 +119,11 @@ class Value:
         suffix = f"v{self.lanes}f32" if self.lanes else "f32"
         return self.k.call(f"llvm.{intrinsic}.{suffix}", self.ir.type, self)
 
+    def pinned(self) -> "Value":
+        """The same register, which LLVM must compute before the next one that is pinned."""
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return Value(self.k, self.k.ir.asm(signature, "", "=v,0", [self.ir], side_effect=True))
+
     def float(self) -> "Value":
         return self.convert("sitofp", F32)
 
