@@ -126,6 +126,7 @@ class InstructionSet:
     code_bits: int = 7  # the widest weight that the dot product takes
     sums_in_int16: bool = False
     native_half: bool = True
+    native_gather: bool = False  # AVX2 has one, but many processors are slow at it
     shuffle: Shuffle = _portable_shuffle
     long_dots: Callable[..., list[Value]] | None = None  # for several rows, and eight words a sum
 
@@ -200,7 +201,7 @@ _PAIRS_256 = partial(_pairwise_dot, _PMADD_256, 8)
 _SHUFFLE_512 = partial(_byte_shuffle, "llvm.x86.avx512.pshuf.b.512", 16)
 _SHUFFLE_256 = partial(_byte_shuffle, "llvm.x86.avx2.pshuf.b", 8)
 _TBL = partial(_byte_shuffle, "llvm.aarch64.neon.tbl1.v16i8", 4)
-_X86_512 = partial(InstructionSet, rows=8, registers=16, shuffle=_SHUFFLE_512)
+_X86_512 = partial(InstructionSet, rows=8, registers=16, shuffle=_SHUFFLE_512, native_gather=True)
 _X86_256 = partial(InstructionSet, rows=4, registers=4, shuffle=_SHUFFLE_256)
 
 # Best first.

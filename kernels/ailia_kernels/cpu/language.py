@@ -157,12 +157,26 @@ class Pointer:
         """The int32 element at each of `indices`, a vector or a scalar."""
         if not (lanes := indices.lanes):
             return self[indices]
+        if not self.k.isa.native_gather:
+            return self._gather_by_lane(indices)
         addresses = self + indices
         addresses.ir.type = vector(ADDRESS, lanes)  # llvmlite expects one address
         every_lane = self.k.constant(1, ir.IntType(1), lanes)
         operands = addresses, self.k.constant(4, I32), every_lane, self.k.constant(0, I32, lanes)
         name = f"llvm.masked.gather.v{lanes}i32.v{lanes}p0"
         return self.k.call(name, vector(I32, lanes), *operands)
+
+    def _gather_by_lane(self, indices: Value) -> Value:
+        """The indices pass through memory: LLVM's own way, to extract each one, is slower."""
+        k, found = self.k, self.k.zeros(I32).ir
+        stored = k.scratch(LANES).view(torch.int32)
+        stored.store(0, indices)
+        k.ir.asm(ir.FunctionType(ir.VoidType(), [ADDRESS]), "", "r,~{memory}", [stored.ir], True)
+        for lane in range(LANES):
+            found = k.ir.insert_element(
+                found, self[stored[lane].convert("zext", I64)].ir, I32(lane)
+            )
+        return Value(k, found)
 
     def store(self, offset: Index, value: Value) -> None:
         value = self.k.isa.narrow_half(value) if self.dtype == torch.float16 else value

@@ -7,6 +7,7 @@ ones the rest. Eight weights, or two words of codes, are called a run.
 
 from collections.abc import Callable
 from functools import cache, partial
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,10 @@ def _eight_signs(bits: Lanes) -> Lanes:
     return _seven_signs(bits) | bits << 24 & _LAST_SIGN
 
 
-def _of_run(run: Lanes, word: Index) -> Lanes:
-    """The indices of a group's `word`, from the eight nibbles of the `run` that it is in."""
-    return run >> 4 * (word % 2) & NIBBLES
+def _from_runs(read_run: Callable[[Index], Lanes], words: Words) -> list[Lanes]:
+    """A group's `words`, given the eight nibbles of each of its runs."""
+    read_run = cache(read_run)
+    return [read_run(i // 2) >> 4 * (i % 2) & NIBBLES for i in words]
 
 
 def _odd(number: Lanes) -> Lanes:
@@ -66,71 +68,66 @@ def _odd(number: Lanes) -> Lanes:
 def _iq1_s(block: Block, group: Index, words: Words = EIGHT_WORDS) -> Group:
     extra = element(block, 34, group, 16)  # the indices' high bits, a scale and a sign
 
-    def codes(i: Index) -> Lanes:
-        index = element(block, 2, 4 * group + i // 2, 8) | (extra >> 3 * (i // 2) & 7) << 8
-        return _of_run(block.grid(index) | extra << 16 >> 31 & _SIGNS, i)
+    def run(i: Index) -> Lanes:
+        index = element(block, 2, 4 * group + i, 8) | (extra >> 3 * i & 7) << 8
+        return block.grid(index) | extra << 16 >> 31 & _SIGNS
 
-    return Group([*map(codes, words)], block.half(0) * _odd(extra >> 12 & 7) * 0.125)
+    return Group(_from_runs(run, words), block.half(0) * _odd(extra >> 12 & 7) * 0.125)
 
 
 def _iq1_m(block: Block, group: Index, words: Words = FOUR_WORDS) -> Group:
-    def codes(i: Index) -> Lanes:
-        run = 2 * group + i // 2
-        extra = element(block, 32, run, 4)  # the index's high bits, and a sign
-        index = element(block, 0, run, 8) | (extra & 7) << 8
-        return _of_run(block.grid(index) | extra << 28 >> 31 & _SIGNS, i)
+    def run(i: Index) -> Lanes:
+        extra = element(block, 32, 2 * group + i, 4)  # the index's high bits, and a sign
+        index = element(block, 0, 2 * group + i, 8) | (extra & 7) << 8
+        return block.grid(index) | extra << 28 >> 31 & _SIGNS
 
     # Each 16 bits hold four scales, and above them a nibble of the block's float16.
     low, high = block.word(48), block.word(52)
     unit = low >> 12 & 0xF | low >> 24 & 0xF0 | high >> 4 & 0xF00 | high >> 16 & 0xF000
     scale = element(block, 48, group // 4, 16) >> 3 * (group % 4) & 7
-    return Group([*map(codes, words)], block.as_float(unit, 2) * _odd(scale) * 0.125)
+    return Group(_from_runs(run, words), block.as_float(unit, 2) * _odd(scale) * 0.125)
 
 
 def _iq2_xxs(block: Block, group: Index, words: Words = EIGHT_WORDS) -> Group:
     indices, extra = block.word(2 + 8 * group), block.word(6 + 8 * group)  # signs, then a scale
 
-    def codes(i: Index) -> Lanes:
-        levels = block.grid(indices >> 8 * (i // 2) & 255)
-        return _of_run(levels | _even_signs(extra >> 7 * (i // 2)), i)
+    def run(i: Index) -> Lanes:
+        return block.grid(indices >> 8 * i & 255) | _even_signs(extra >> 7 * i)
 
-    return Group([*map(codes, words)], block.half(0) * _odd(extra >> 28 & 15) * 0.125)
+    return Group(_from_runs(run, words), block.half(0) * _odd(extra >> 28 & 15) * 0.125)
 
 
 def _iq2_xs(block: Block, group: Index, words: Words = FOUR_WORDS) -> Group:
-    def codes(i: Index) -> Lanes:
-        both = element(block, 2, 2 * group + i // 2, 16)
-        return _of_run(block.grid(both & 511) | _even_signs(both >> 9), i)
+    def run(i: Index) -> Lanes:
+        both = element(block, 2, 2 * group + i, 16)
+        return block.grid(both & 511) | _even_signs(both >> 9)
 
-    return Group([*map(codes, words)], block.half(0) * _odd(element(block, 66, group, 4)) * 0.125)
+    return Group(_from_runs(run, words), block.half(0) * _odd(element(block, 66, group, 4)) * 0.125)
 
 
 def _iq2_s(block: Block, group: Index, words: Words = FOUR_WORDS) -> Group:
-    def codes(i: Index) -> Lanes:
-        run = 2 * group + i // 2
-        levels = block.grid(element(block, 2, run, 8) | element(block, 66, run, 2) << 8)
-        return _of_run(levels | _eight_signs(element(block, 34, run, 8)), i)
+    def run(i: Index) -> Lanes:
+        at = 2 * group + i
+        levels = block.grid(element(block, 2, at, 8) | element(block, 66, at, 2) << 8)
+        return levels | _eight_signs(element(block, 34, at, 8))
 
-    return Group([*map(codes, words)], block.half(0) * _odd(element(block, 74, group, 4)) * 0.125)
+    return Group(_from_runs(run, words), block.half(0) * _odd(element(block, 74, group, 4)) * 0.125)
 
 
 def _iq3_xxs(block: Block, group: Index, words: Words = EIGHT_WORDS) -> Group:
     extra = block.word(66 + 4 * group)  # signs, then a scale
-
-    def codes(i: Index) -> Lanes:
-        levels = block.grid(element(block, 2, 8 * group + i, 8))
-        return levels | _of_run(_even_signs(extra >> 7 * (i // 2)), i)
-
-    return Group([*map(codes, words)], block.half(0) * _odd(extra >> 28 & 15) * 0.25)
+    levels = [block.grid(element(block, 2, 8 * group + i, 8)) for i in words]
+    signs = _from_runs(lambda i: _even_signs(extra >> 7 * i), words)
+    return Group([*map(or_, levels, signs)], block.half(0) * _odd(extra >> 28 & 15) * 0.25)
 
 
 def _iq3_s(block: Block, group: Index, words: Words = EIGHT_WORDS) -> Group:
-    def codes(i: Index) -> Lanes:
-        word = 8 * group + i
-        levels = block.grid(element(block, 2, word, 8) | element(block, 66, word, 1) << 8)
-        return levels | _of_run(_eight_signs(element(block, 74, word // 2, 8)), i)
-
-    return Group([*map(codes, words)], block.half(0) * _odd(element(block, 106, group, 4)))
+    levels = [
+        block.grid(element(block, 2, 8 * group + i, 8) | element(block, 66, 8 * group + i, 1) << 8)
+        for i in words
+    ]
+    signs = _from_runs(lambda i: _eight_signs(element(block, 74, 4 * group + i, 8)), words)
+    return Group([*map(or_, levels, signs)], block.half(0) * _odd(element(block, 106, group, 4)))
 
 
 def _signed(level: int, sign: int) -> int:
