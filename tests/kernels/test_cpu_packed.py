@@ -71,11 +71,12 @@ def test_the_largest_codes_do_not_overflow(monkeypatch, instructions, type):
         assert ((product - weights.sum(1)).abs() <= bound).all()
 
 
-def test_a_row_gives_the_same_result_in_any_batch():
-    weight, x = ops.tile(random_packed(Type.Q4_K, 48, 512)), torch.randn(19, 512)
-    [whole] = ops.project(x, [weight])
+@pytest.mark.parametrize("types", [[Type.Q4_K], [Type.IQ4_XS, Type.Q8_0]])
+def test_a_row_gives_the_same_result_in_any_batch(types):
+    weights, x = [ops.tile(random_packed(type, 48, 512)) for type in types], torch.randn(19, 512)
+    whole = torch.cat(ops.project(x, weights), 1)
     for count in (1, 2, 3, 9):
-        assert error(ops.project(x[:count], [weight])[0], whole[:count]) < 1e-6
+        assert error(torch.cat(ops.project(x[:count], weights), 1), whole[:count]) < 1e-6
 
 
 def test_zeros_give_zeros_and_nan_is_not_hidden():

@@ -69,6 +69,9 @@ def _pairwise_dots_256(
 
     Left to itself, LLVM finishes one row before the next, and reloads every word for each.
     """
+    if len(rows) > 4:
+        first, rest = (totals[:4], codes, rows[:4]), (totals[4:], codes, rows[4:])
+        return _pairwise_dots_256(*first) + _pairwise_dots_256(*rest)
     k, shorts = totals[0].k, vector(I16, LANES)
 
     def add_pairs(total: Value, code: Value, x: Value) -> Value:
@@ -129,6 +132,7 @@ class InstructionSet:
     native_gather: bool = False  # AVX2 has one, but many processors are slow at it
     shuffle: Shuffle = _portable_shuffle
     long_dots: Callable[..., list[Value]] | None = None  # for several rows, and eight words a sum
+    codebook_rows: int = 0  # in place of `rows`, where a spill costs less than unpacking again
 
     def dot(
         self,
@@ -211,7 +215,14 @@ INSTRUCTION_SETS = {
         _X86_512("avx512-vnni", (*_AVX512, "avx512vnni"), _VNNI_512, code_bits=8),
         _X86_512("avx512", _AVX512, _PAIRS_512, sums_in_int16=True),
         _X86_256("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, code_bits=8),
-        _X86_256("avx2", _AVX2, _PAIRS_256, sums_in_int16=True, long_dots=_pairwise_dots_256),
+        _X86_256(
+            "avx2",
+            _AVX2,
+            _PAIRS_256,
+            sums_in_int16=True,
+            long_dots=_pairwise_dots_256,
+            codebook_rows=8,
+        ),
         InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4, shuffle=_TBL),
         InstructionSet("portable", (), _portable_dot, 2, 2, native_half=False),
     )

@@ -23,7 +23,8 @@ _DENSE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 def _packed_matmul(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch], list[Tensor]]:
     """The launches that quantize `x` once and multiply it by each weight, and their outputs."""
     rows, width = x.shape
-    panels = -(-rows // isa.selected().rows)
+    target = isa.selected()
+    panels = -(-rows // ((weights[0].format.codebook and target.codebook_rows) or target.rows))
     panel_rows = -(-rows // panels)
     padded, groups = panels * panel_rows, width // packed.GROUP
     x_q8 = empty(padded * groups * packed.Q8_BLOCK_BYTES, dtype=torch.uint8)
