@@ -64,7 +64,11 @@ class ModelOptions:
     n_ctx: Annotated[int, _model(min=0, help="Tokens of context. 0 is the model's own.")] = 0
     threads: Annotated[int, _model(min=0, help="CPU threads. 0 is automatic.")] = 0
     mtp: Annotated[
-        str | None, _model(metavar="SOURCE", help="An MTP assistant, for speculative decoding.")
+        str | None,
+        _model(
+            metavar="SOURCE",
+            help="An MTP assistant, or the model again if it has a drafting block.",
+        ),
     ] = None
     n_draft: Annotated[int, _model(min=1, help="Tokens that the assistant drafts a step.")] = 3
     lora: Annotated[
@@ -122,6 +126,7 @@ class ModelOptions:
         `--mmproj` is always opened; the source's own projector only with `find_projector`.
         """
         from ailia_py.engine import Engine
+        from ailia_py.models.qwen35_assistant import has_drafting_block
 
         self.sampling()  # a bad value is reported before the model loads
         template = read_text(local_path(self.chat_template)) if self.chat_template else None
@@ -134,7 +139,9 @@ class ModelOptions:
             cache_memory=self.cache_memory,
         )
         if self.mtp is not None:
-            engine.load_assistant(self.mtp, self.n_draft)
+            # A repository's name must mean the model's file, if that has the drafting block.
+            own = self.mtp == self.model and has_drafting_block(engine.model)
+            engine.load_assistant(engine.model.path if own else self.mtp, self.n_draft)
         if find_projector or self.mmproj is not None:
             self.open_projector(engine)
         return engine

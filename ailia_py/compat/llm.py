@@ -17,8 +17,8 @@ from ailia_py.engine import Sampling
 
 if TYPE_CHECKING:
     from ailia_py.engine import Engine
+    from ailia_py.engine.speculation import Assistant
     from ailia_py.models import Decoder
-    from ailia_py.models.gemma4_assistant import Gemma4Assistant
     from ailia_py.models.weights import WeightMode
     from ailia_py.projectors import Projector
 
@@ -207,7 +207,7 @@ class AiliaLLM:
         return self.engine.projector
 
     @property
-    def assistant(self) -> Gemma4Assistant | None:
+    def assistant(self) -> Assistant | None:
         return self.engine.assistant
 
     def _open_session(self) -> Session:

@@ -14,6 +14,8 @@ from ailia_py.chat import ChatFormat, Constraint, Message, Prompt, Tool
 from ailia_py.errors import ContextFullError, InvalidInputError, StateError
 from ailia_py.models import Decoder
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
+from ailia_py.models.qwen35 import Qwen35
+from ailia_py.models.qwen35_assistant import Qwen35Assistant
 from ailia_py.projectors import Projector
 
 from .generation import Generation
@@ -22,7 +24,7 @@ from .media import MediaEncoder
 from .reply import Reply
 from .sampling import Sampler, Sampling
 from .scheduler import Scheduler
-from .speculation import Drafter
+from .speculation import Assistant, Drafter
 from .stop_strings import StopFilter
 from .threads import default_threads, usable_cores, using_threads
 
@@ -83,24 +85,29 @@ class Engine:
             self._media.forget()
 
     @property
-    def assistant(self) -> Gemma4Assistant | None:
+    def assistant(self) -> Assistant | None:
         drafter = self._scheduler.drafter
         return drafter.assistant if isinstance(drafter, Drafter) else None
 
     def load_assistant(self, source: str | os.PathLike[str], n_draft: int = 3) -> None:
-        """Turn on speculative decoding: the `gemma4-assistant` file `source` drafts for the model.
+        """Turn on speculative decoding: the assistant in `source` drafts `n_draft` tokens a step.
 
-        It drafts `n_draft` tokens a step.
+        That is a `gemma4-assistant` file, or a Qwen 3.5 file with a drafting block, such as the
+        model's own.
         """
         with self._lock:
             if self.assistant is not None:
                 raise StateError("an MTP assistant is already open")
             if n_draft < 1:
                 raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
-            file = GGUFFile(resolve_assistant(source))
+            file, model = GGUFFile(resolve_assistant(source)), self.model
             with using_threads(self.threads), torch.inference_mode(False):
-                assistant = Gemma4Assistant(file, self.model).eval()
-            self._scheduler.drafter = Drafter(assistant, n_draft)
+                assistant: Assistant = (
+                    Qwen35Assistant(file, model)
+                    if isinstance(model, Qwen35)
+                    else Gemma4Assistant(file, model)
+                )
+            self._scheduler.drafter = Drafter(assistant.eval(), n_draft)
 
     def prompt(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ailia_kernels import ops, reference
 from ailia_py.models import Decoder
+from ailia_py.models.qwen35_assistant import Qwen35Assistant
 
 from .cache import SlotCache
 from .cache.recurrent import UNREAD_ROW, ZERO_ROW
@@ -29,11 +30,16 @@ class Chunk(NamedTuple):
     ids: list[int]
     wanted: int  # how many of the last rows need logits
     media: Tensor | None = None  # the embeddings that stand where an id is -1
+    drafts: int = 0  # how many of the last tokens may be taken back
 
 
 class Runner:
-    def __init__(self, model: Decoder, cache: SlotCache) -> None:
-        self.model, self.cache = model, cache
+    """A `follower` is an assistant with a cache of its own, which each step extends too."""
+
+    def __init__(
+        self, model: Decoder, cache: SlotCache, follower: Qwen35Assistant | None = None
+    ) -> None:
+        self.model, self.cache, self.follower = model, cache, follower
         self._replays: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
 
     def forget_replays(self) -> None:
@@ -118,8 +124,8 @@ class Runner:
         if cache.capacity != capacity:
             self.forget_replays()
         table: list[list[int]] = [[] for _ in _PADDING[: 6 if cache.recurrent.layers else 4]]
-        for slot, ids, _, _ in chunks:
-            for row, part in zip(table, (ids, *cache.rows(slot, len(ids))), strict=True):
+        for slot, ids, _, _, drafts in chunks:
+            for row, part in zip(table, (ids, *cache.rows(slot, len(ids), drafts)), strict=True):
                 row += part
         for row, filler in zip(table, _PADDING, strict=False):
             row += [filler] * (size - len(row))
@@ -129,5 +135,11 @@ class Runner:
         self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         ids, step = table[:1], self.cache.step_of(table[1:], wanted)
-        embeddings = None if media is None else self.model.embed(ids, media)
-        return self.model(ids, step, embeddings=embeddings)[0], step.hidden
+        needed = media is not None or self.follower is not None
+        embeddings = self.model.embed(ids, media) if needed else None
+        logits = self.model(ids, step, embeddings=embeddings)[0]
+        if self.follower is not None:
+            assert embeddings is not None and step.residual is not None
+            own = self.cache.step_of(table[1:], assistant=True)
+            self.follower.follow(embeddings, step.residual, own)
+        return logits, step.hidden

@@ -55,6 +55,7 @@ class Scheduler:
         self.model, self.chunk = model, chunk
         memory = None if cache_memory is None else parse_size(cache_memory)
         self._new_cache = partial(PagedCache, model, n_ctx, slots, memory)
+        self.drafter: Proposer | None = None
         self._start_afresh()
         if memory is not None and memory < (least := self.cache.needed(1)):
             raise InvalidInputError(
@@ -62,7 +63,6 @@ class Scheduler:
                 "token; give a size such as 4GB or 512MiB"
             )
         self.n_ctx = self.cache.n_ctx
-        self.drafter: Proposer | None = None
         self.waiting: deque[Generation] = deque()
         self.preemptions = 0
         self._running: list[_Running] = []  # oldest first
@@ -90,7 +90,7 @@ class Scheduler:
     def warm_up(self) -> None:
         _, may_replay = self._notice_changes()
         if may_replay and self._queues and not self.running:
-            self.runner.warm_up(self.chunk, self.drafter.n_draft if self.drafter else 0)
+            self.runner.warm_up(self.chunk, self.cache.most_drafts)
 
     def step(self) -> None:
         hooked, may_replay = self._notice_changes()
@@ -124,8 +124,12 @@ class Scheduler:
         return self.cache.device.type in _QUEUING_DEVICES
 
     def _start_afresh(self) -> None:
-        self.cache = self._new_cache()
-        self.runner = Runner(self.model, self.cache)
+        follower = self.drafter.follower if self.drafter else None
+        self.cache = self._new_cache(
+            follower.layer_states() if follower else (),
+            min(self.drafter.n_draft, self.chunk) if self.drafter else 0,
+        )
+        self.runner = Runner(self.model, self.cache, follower)
         self._lookahead = Lookahead(self.runner)
 
     def _notice_changes(self) -> tuple[bool, bool]:
@@ -191,9 +195,9 @@ class Scheduler:
         """The length that a reply should reach in this step, its drafts included."""
         generation, start = running.generation, self.cache.lengths[running.slot]
         end = len(generation.sequence)
-        drafts = self.drafter.n_draft if self.drafter and generation.hidden is not None else 0
+        drafts = 0 if generation.hidden is None else self.cache.most_drafts
         if end - start == 1:
-            return end + min(drafts, self.chunk, generation.room - 1)
+            return end + min(drafts, generation.room - 1)
         if drafts:  # a resumed reply must draft where it would have, or its seed gives other tokens
             end -= 1
         return min(end, start + budget, *(n for n in running.checkpoints if n > start))
@@ -205,9 +209,8 @@ class Scheduler:
             drafts = self.drafter.draft(self.runner, generation, slot, stop - end, may_replay)
         ids, media = generation.inputs(start, min(stop, end))
         ids += [draft.token for draft in drafts]
-        return _Planned(
-            running, start, Chunk(slot, ids, (stop >= end) + len(drafts), media), drafts
-        )
+        chunk = Chunk(slot, ids, (stop >= end) + len(drafts), media, len(drafts))
+        return _Planned(running, start, chunk, drafts)
 
     def _admit(self, hooked: bool) -> bool:
         """Give the longest-waiting reply a slot, if there is one and its prompt has room."""
@@ -284,10 +287,19 @@ class Scheduler:
         )
 
     def _header(self, generation: Generation) -> int:
-        """Where a next turn is likely to part from this prompt: at its last added token."""
-        ids, added = generation.prompt.ids, self.model.tokenizer.added_ids
-        near_the_end = range(len(ids) - 1, max(0, len(ids) - _LONGEST_HEADER), -1)
-        return next((i for i in near_the_end if ids[i] in added), len(ids) - 1)
+        """Where a next turn is likely to part from this prompt: at its last added tokens.
+
+        Those with only white space between them go together, as an empty thought does.
+        """
+        ids, tokenizer, header = generation.prompt.ids, self.model.tokenizer, None
+        for index in range(len(ids) - 1, max(0, len(ids) - _LONGEST_HEADER), -1):
+            if ids[index] in tokenizer.added_ids:
+                header = index
+            elif header and (
+                generation.sequence[index] < 0 or tokenizer.decode([ids[index]]).strip()
+            ):
+                break
+        return header or len(ids) - 1
 
     def _around_image(self, tokens: list[int], cut: int) -> tuple[int, int]:
         """The nearest cuts, back and forth, that leave a two-way image whole with its opener."""

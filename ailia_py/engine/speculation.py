@@ -1,18 +1,21 @@
 """Speculative decoding: drafted tokens, for the model to verify in one step."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
+from ailia_py.models.qwen35_assistant import Qwen35Assistant
 from ailia_py.models.stack import BlockStack
 
 from .generation import Draft, Generation
 from .runner import Runner
 
-__all__ = ["Drafter", "Proposer"]
+__all__ = ["Assistant", "Drafter", "Proposer"]
+
+Assistant: TypeAlias = Gemma4Assistant | Qwen35Assistant
 
 
 class Proposer(Protocol):
@@ -26,6 +29,10 @@ class Proposer(Protocol):
     def modules(self) -> list[BlockStack]:
         """What it computes with, so that the scheduler notices hooks and edits."""
 
+    @property
+    def follower(self) -> Qwen35Assistant | None:
+        """The module, if any, that must see every step to keep a cache of its own."""
+
     def draft(
         self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
     ) -> list[Draft]:
@@ -34,30 +41,38 @@ class Proposer(Protocol):
 
 @dataclass(frozen=True)
 class Drafter:
-    """Drafts with an assistant that reads the model's own cache."""
+    """Drafts with an assistant, which reads the model's cache or keeps one beside it."""
 
-    assistant: Gemma4Assistant
+    assistant: Assistant
     n_draft: int
 
     @property
     def modules(self) -> list[BlockStack]:
         return [self.assistant]
 
+    @property
+    def follower(self) -> Qwen35Assistant | None:
+        return self.assistant if isinstance(self.assistant, Qwen35Assistant) else None
+
     def draft(
         self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
     ) -> list[Draft]:
+        writes = self.follower is not None
+
         def forward(table: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-            step = runner.cache.step_of(table[1:])
+            step = runner.cache.step_of(table[1:], assistant=writes)
             return self.assistant(runner.model.embed(table[:1]), hidden, step)
 
         if generation.hidden is None:
             return []
-        # Every draft stands at the newest token's position, which is not yet in the cache.
+        # The newest token is not yet in the cache. An assistant that only reads stays at its
+        # position; one that writes moves on, and the step that verifies replaces its rows.
         token, position = generation.sequence[-1], len(generation.sequence) - 1
         runner.cache.reserve(position)
         hidden, drafts = generation.hidden[None, None], []
         for _ in range(min(self.n_draft, most, generation.room - 1)):
-            table = torch.tensor([[token], [slot], [position], [position]])
+            table = torch.tensor([[token], [slot], [position], [position + writes]])
+            position += writes
             if may_replay:
                 logits, hidden = runner.replay("draft", forward, table, hidden)
             else:

@@ -132,4 +132,6 @@ class Qwen35(Decoder):
     def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
         for index, block, _ in self.placed_blocks(context):
             x = context.call_block(index, block, x, self.rotary)
+        if context.step is not None:
+            context.step.residual = x
         return x

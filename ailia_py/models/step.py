@@ -35,6 +35,7 @@ class Step:
     positions: Tensor | None = None  # [tokens]: for the rotary, where they are not the cache's rows
     recurrent: RecurrentRows | None = None
     layout: Layout | None = None  # the model's `layout()` when the cache was made, to be checked
+    residual: Tensor | None = None  # set by a model with a drafting block: its last block's output
 
     @property
     def rotary_positions(self) -> Tensor:

@@ -1,19 +1,21 @@
 """The engine's KV cache: pages from one budget, shared between sequences with a common prefix."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from ailia_kernels import PAGE_TOKENS
 from ailia_py.models import Decoder
+from ailia_py.models.state import LayerState
 
 from ..transfer import send
 from .budget import budget_on
 from .pages import PageGroup, page_groups, pages_for
 from .prefixes import Block, Prefix, PrefixTree
 from .recurrent import state_size
-from .slots import SlotCache, cache_dtype
+from .slots import SlotCache, cache_dtype, states_of
 
 __all__ = ["PagedCache"]
 
@@ -35,18 +37,26 @@ class PagedCache(SlotCache):
     """
 
     def __init__(
-        self, model: Decoder, n_ctx: int = 0, slots: int = 1, memory: int | None = None
+        self,
+        model: Decoder,
+        n_ctx: int = 0,
+        slots: int = 1,
+        memory: int | None = None,
+        assistant: Sequence[LayerState] = (),
+        drafts: int = 0,
     ) -> None:
-        states = model.layer_states()
+        states = states_of(model, assistant)
         self.groups = page_groups(states, cache_dtype(model), model.device)
         self._block_bytes = sum(group.page_bytes for group in self.groups)
         state_bytes = 4 * state_size(states)
         columns = pages_for(min(n_ctx if n_ctx > 0 else model.config.context_length, _LONGEST))
-        one_context = (columns + 1) * self._block_bytes + 8 * state_bytes
+        one_context = (columns + 1) * self._block_bytes + (8 + drafts) * state_bytes
         self.budget = budget_on(model.device, memory, one_context, slots)
-        if state_bytes:  # the two rows of each slot take at most half of the budget
-            slots = min(slots, max(1, self.budget // (4 * state_bytes)))
-        super().__init__(model, n_ctx, slots)
+        if state_bytes:  # the slots' rows take at most half of the budget
+            rows = self.budget // (2 * state_bytes)
+            drafts = min(drafts, max(0, rows - 2))
+            slots = min(slots, max(1, rows // (2 + drafts)))
+        super().__init__(model, n_ctx, slots, assistant, drafts)
 
         self._fixed = self._block_bytes + self.recurrent.rows.nbytes  # with each group's page zero
         self.prefixes = PrefixTree(self.groups, self.budget - self._fixed, state_bytes > 0)

@@ -12,8 +12,6 @@ from ailia_py.models.state import LayerState, RecurrentState
 
 __all__ = ["UNREAD_ROW", "ZERO_ROW", "RecurrentStates", "state_size"]
 
-_FIRST_SLOT_ROW = UNREAD_ROW + 1
-
 
 def state_size(layers: Mapping[int, LayerState]) -> int:
     """The floats of one sequence's recurrent state, in all layers."""
@@ -21,12 +19,15 @@ def state_size(layers: Mapping[int, LayerState]) -> int:
 
 
 class RecurrentStates:
-    """Two rows for each slot: a step reads one and writes the other."""
+    """Two rows for each slot, since a step reads one and writes another, and one for each draft."""
 
-    def __init__(self, layers: Mapping[int, LayerState], slots: int, device: torch.device) -> None:
+    def __init__(
+        self, layers: Mapping[int, LayerState], slots: int, device: torch.device, drafts: int = 0
+    ) -> None:
+        self._each = 2 + drafts
         shapes = {i: s.shape for i, s in layers.items() if isinstance(s, RecurrentState)}
         self.rows = torch.empty(
-            _FIRST_SLOT_ROW + 2 * slots, state_size(layers), dtype=torch.float32, device=device
+            self._first_row(slots), state_size(layers), dtype=torch.float32, device=device
         )
         self.rows[ZERO_ROW] = 0
         parts = self.rows.split([math.prod(shape) for shape in shapes.values()], 1)
@@ -35,23 +36,33 @@ class RecurrentStates:
         }
         self._row_at: list[dict[int, int]] = [{} for _ in range(slots)]  # by a sequence's length
 
-    def advance(self, slot: int, start: int, count: int) -> list[list[int]]:
-        """`RecurrentRows.before` and `after` for `count` tokens that follow `start` others."""
+    def advance(self, slot: int, start: int, count: int, drafts: int = 0) -> list[list[int]]:
+        """`RecurrentRows.before` and `after` for `count` tokens that follow `start` others.
+
+        The last `drafts` of them may be taken back.
+        """
         if not self.layers:
             return []
-        before, first = self._row(slot, start), _FIRST_SLOT_ROW + 2 * slot
-        after = first + (before == first)
-        self._row_at[slot] = {start: before, start + count: after}
-        return [[before] * count, [UNREAD_ROW] * (count - 1) + [after]]
+        before, own = (
+            self._row(slot, start),
+            range(self._first_row(slot), self._first_row(slot + 1)),
+        )
+        after = [row for row in own if row != before][: 1 + drafts]
+        lengths = range(start + count - drafts, start + count + 1)
+        self._row_at[slot] = {start: before, **dict(zip(lengths, after, strict=True))}
+        return [[before] * count, [UNREAD_ROW] * (count - len(after)) + after]
 
     def read(self, slot: int, length: int) -> Tensor:
         """A view of the slot's state after `length` tokens."""
         return self.rows[self._row(slot, length)]
 
     def restore(self, slot: int, length: int, state: Tensor) -> None:
-        row = _FIRST_SLOT_ROW + 2 * slot
+        row = self._first_row(slot)
         self.rows[row] = state
         self._row_at[slot] = {length: row}
+
+    def _first_row(self, slot: int) -> int:
+        return UNREAD_ROW + 1 + self._each * slot
 
     def _row(self, slot: int, length: int) -> int:
         if length and length not in self._row_at[slot]:

@@ -1,6 +1,7 @@
 """What a step needs of any cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,11 +9,22 @@ from torch import Tensor
 from ailia_kernels import LayerKV, SlotMapping
 from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder, Step
-from ailia_py.models.state import KeysAndValues, RecurrentRows
+from ailia_py.models.state import KeysAndValues, LayerState, RecurrentRows
 
 from .recurrent import RecurrentStates
 
-__all__ = ["SlotCache", "cache_dtype"]
+__all__ = ["SlotCache", "cache_dtype", "states_of"]
+
+Layer = TypeVar("Layer")
+
+
+def states_of(model: Decoder, assistant: Sequence[LayerState]) -> dict[int, LayerState]:
+    """What a sequence keeps, by layer. An assistant's layer i is held as ~i, which is negative."""
+    return model.layer_states() | {~index: state for index, state in enumerate(assistant)}
+
+
+def _part(layers: Mapping[int, Layer], assistant: bool) -> dict[int, Layer]:
+    return {max(i, ~i): layer for i, layer in layers.items() if (i < 0) == assistant}
 
 
 def cache_dtype(model: Decoder) -> torch.dtype:
@@ -21,28 +33,39 @@ def cache_dtype(model: Decoder) -> torch.dtype:
 
 
 class SlotCache:
-    """Sequences of up to `n_ctx` tokens, one in each slot."""
+    """Sequences of up to `n_ctx` tokens, one in each slot.
+
+    `assistant` is what one keeps beside the model. A step may end with so many `drafts`.
+    """
 
     layers: Mapping[int, LayerKV]
     capacity: int  # the rows that `layers` can address in a slot
 
-    def __init__(self, model: Decoder, n_ctx: int, slots: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        n_ctx: int,
+        slots: int,
+        assistant: Sequence[LayerState] = (),
+        drafts: int = 0,
+    ) -> None:
         if n_ctx < 0 or slots < 1:
             raise InvalidInputError("n_ctx must not be negative, and there must be a slot")
         self.n_ctx = n_ctx or model.config.context_length
         self.lengths = [0] * slots
         self.device = model.device
         self.dtype = cache_dtype(model)
-        self._layout, states = model.layout(), model.layer_states()
+        self._layout, states = model.layout(), states_of(model, assistant)
         self.attention = {i: s for i, s in states.items() if isinstance(s, KeysAndValues)}
-        self.recurrent = RecurrentStates(states, slots, self.device)
+        self.recurrent = RecurrentStates(states, slots, self.device, drafts)
+        self.most_drafts = drafts
 
     def reserve(self, length: int) -> None:
         """Make `layers` ready for a step that leaves sequences of up to this length."""
         if length > self.n_ctx:
             raise ContextFullError(f"{length:,} tokens do not fit a context of {self.n_ctx:,}")
 
-    def rows(self, slot: int, count: int) -> list[list[int]]:
+    def rows(self, slot: int, count: int, drafts: int = 0) -> list[list[int]]:
         """Where the next `count` tokens of a slot belong: a list for each row of a step's table.
 
         Those are the fields of `SlotMapping`, then `before` and `after` for recurrent layers.
@@ -50,13 +73,17 @@ class SlotCache:
         start = self.lengths[slot]
         positions = range(start, start + count + 1)
         places = [[slot] * count, list(positions[:-1]), list(positions[1:])]
-        return places + self.recurrent.advance(slot, start, count)
+        return places + self.recurrent.advance(slot, start, count, drafts)
 
-    def step_of(self, table: Tensor, wanted: Tensor | None = None) -> Step:
-        """The step for a table of `rows` on the device, with logits for the `wanted` tokens."""
-        recurrent = RecurrentRows(self.recurrent.layers, *table[3:]) if len(table) > 3 else None
+    def step_of(self, table: Tensor, wanted: Tensor | None = None, assistant: bool = False) -> Step:
+        """The step for a table of `rows` on the device, with logits for the `wanted` tokens.
+
+        It is on the model's layers, or on those of the `assistant`.
+        """
+        states = _part(self.recurrent.layers, assistant)
+        recurrent = RecurrentRows(states, *table[3:]) if len(table) > 3 else None
         return Step(
-            self.layers,
+            _part(self.layers, assistant),
             SlotMapping(*table[:3]),
             wanted,
             n_ctx=self.n_ctx,
