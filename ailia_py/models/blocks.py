@@ -87,7 +87,7 @@ def gated_mlp(
         hidden = hidden.unflatten(0, x.shape[:2])
     else:
         gates, values = project(context, x, [gate, up], norm)
-        hidden = reference.activate(gates, activation) * values
+        hidden = reference.apply_gate(gates, values, activation)
     return project(context, hidden, [down])[0]
 
 
@@ -99,7 +99,7 @@ def gate_values(
     if context.fused and _bare(gate):
         gated = ops.gate_values(x.flatten(0, 1), _weight(gate), values.flatten(0, 1), activation)
         return gated.unflatten(0, x.shape[:2])
-    return reference.activate(gate(x), activation) * values
+    return reference.apply_gate(gate(x), values, activation)
 
 
 @keeps_old_keywords

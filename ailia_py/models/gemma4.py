@@ -11,7 +11,7 @@ from ailia_kernels import Scoring
 from .blocks import add_norm, attention, gate_values, gated_mlp, project, rotate_and_store
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
-from .experts import mix_experts, read_experts
+from .experts import mix_experts, read_expert_counts, read_experts, route
 from .gemma2 import GEMMA_DEFAULTS, ignore_towers
 from .layers import RMSNorm
 from .renamed import keeps_old_keywords
@@ -124,10 +124,8 @@ class Gemma4ExpertBlock(Gemma4Block):
     ) -> None:
         super().__init__(config, layer, weights, owns_cache, input_width)
         width, eps = config.width, config.eps
-        count, hidden = hparams.count("expert_count"), hparams.count("expert_feed_forward_length")
-        self.experts_used = hparams.count("expert_used_count")
-        if self.experts_used > count:
-            raise hparams.broken("expert_used_count", f"{self.experts_used}, of {count} experts")
+        count, self.experts_used = read_expert_counts(hparams)
+        hidden = hparams.count("expert_feed_forward_length")
         self.post_ffw_norm_1 = weights.rms_norm("post_ffw_norm_1", eps, width)
         self.ffn_gate_inp_norm = RMSNorm(weights.tensor("ffn_gate_inp.scale", shape=(width,)), eps)
         # These two have the names of a matrix's scale, but belong to the router.
@@ -142,9 +140,8 @@ class Gemma4ExpertBlock(Gemma4Block):
     def feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         dense = self.post_ffw_norm_1(super().feed_forward(x, context))
         [scores] = project(context, x, [self.ffn_gate_inp], self.ffn_gate_inp_norm)
-        best, chosen = (scores.float() * x.shape[-1] ** -0.5).topk(self.experts_used)
-        shares = best.softmax(-1) * self.expert_scales[chosen]
-        routed = mix_experts(context, self.pre_ffw_norm_2(x), self.experts, chosen, shares)
+        routing = route(context, scores, self.experts_used, x.shape[-1] ** -0.5, self.expert_scales)
+        routed = mix_experts(context, self.pre_ffw_norm_2(x), self.experts, *routing)
         return add_norm(context, dense, routed, self.post_ffw_norm_2)
 
 
@@ -222,7 +219,6 @@ class Gemma4(Decoder):
             )
             self.per_layer_proj_norm = weights.rms_norm("per_layer_proj_norm", config.eps, size)
         has_experts = hparams.count("expert_count", 0) > 0
-        self.replayable = not has_experts
         block_type = partial(Gemma4ExpertBlock, hparams) if has_experts else Gemma4Block
         self.blk = nn.ModuleList(
             block_type(config, layer, weights.at(f"blk.{i}"), not layer.shares_cache, size)

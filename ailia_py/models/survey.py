@@ -16,6 +16,7 @@ from ailia_kernels import torch_internals as internals
 from .config import LayerConfig
 from .layers import MappedEmbedding
 from .layout import Layout
+from .lazy_list import LazyList
 
 __all__ = ["Fusion", "Survey", "Watcher", "is_foreign", "survey"]
 
@@ -69,7 +70,8 @@ class Watcher:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = weakref.ref(model)
-        self._tree = _Tree(model)
+        self._tree: _Tree | None = None
+        self._was_hooked = False
         self._reported: set[type] = set()
 
     def survey(self) -> Survey:
@@ -99,9 +101,15 @@ class Watcher:
         """The model, its present tree, and whether anything in it is hooked."""
         if (model := self.model()) is None:
             raise ReferenceError("the model that was watched no longer exists")
-        if (tree := self._tree).differs_from(model):
+        tree = self._tree
+        # Removing a hook changes no table's members, but may leave a lazy list unused.
+        if tree is None or tree.differs_from(model) or (self._was_hooked and not tree.hooked()):
+            self._tree = tree = None  # it refers to every module
+            for each in [each for each in _walk(model) if isinstance(each, LazyList)]:
+                each.close()
             self._tree = tree = _Tree(model)
-        return model, tree, internals.is_hooked(model) or tree.hooked()
+        self._was_hooked = hooked = tree.hooked()
+        return model, tree, internals.is_hooked(model) or hooked
 
 
 class _Tree:

@@ -10,7 +10,8 @@ import gguf
 import torch
 from torch import Tensor, nn
 
-from ailia_kernels import FORMATS, Packed, ops
+from ailia_kernels import FORMATS, Packed, Stack, ops
+from ailia_kernels.operands import TILE_ROWS
 from ailia_kernels.reference import FLOAT_TYPES
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
@@ -164,6 +165,38 @@ class Weights:
         bias = self.tensor(f"{name}.bias", shape=(matrix.shape[0],)) if has_bias else None
         return self._linear(matrix, bias, self._scale(name))
 
+    def stacks(self, name: str, shape: tuple[int, int, int], fused: int = 1) -> list[Stack]:
+        """Layers of the shape (experts, outputs, inputs), with the file's biases and scales.
+
+        There are `fused` of them, whose rows follow each other within each expert.
+        """
+        count, rows, columns = shape
+        info = self.info(f"{name}.weight", (count, fused * rows, columns))
+        type = info.type if self.mode == "packed" and info.type in FORMATS else None
+        if type is None:
+            data = self._floats(f"{name}.weight", info).view(count, fused, rows, columns)
+        else:
+            stored = info.data.view(count * fused, rows, -1)
+            if missing := -rows % TILE_ROWS:  # each matrix starts a tile
+                stored = nn.functional.pad(stored, (0, 0, 0, missing))
+            whole = replace(info, shape=(*stored.shape[:2], columns), data=stored)
+            data = self._tiled(whole).data.unflatten(0, (count, fused, -1))
+        bias = scale = None
+        if f"{name}.bias" in self:
+            bias = self.tensor(f"{name}.bias", shape=(count, fused * rows)).view(count, fused, rows)
+        if (scales := self._scales(name)) is not None and (scales != 1).any():
+            scale = scales.to(self.device)[:, None].repeat(1, fused)
+            if data.dtype == self.dtype:  # an `nn.Linear` has the scale in its weight
+                data, scale = data.mul_(scale[..., None, None]), None
+
+        def own(term: Tensor | None, index: int) -> Tensor | None:
+            return None if term is None else term[:, index].contiguous()
+
+        return [
+            Stack(data[:, i], type, (rows, columns), own(bias, i), own(scale, i))
+            for i in range(fused)
+        ]
+
     def embedding(self, name: str, shape: Shape) -> nn.Module:
         matrix = self._matrix(f"{name}.weight", shape)
         if isinstance(matrix, Packed):
@@ -184,16 +217,21 @@ class Weights:
         return PackedEmbedding(replace(stored, data=stored.data.to(self.device)))
 
     def _scale(self, name: str) -> float:
+        if (scales := self._scales(name)) is None:
+            return 1.0
+        index, count = self.share or (0, 1)
+        return scales[index * len(scales) // count].item()
+
+    def _scales(self, name: str) -> Tensor | None:
         """What multiplies a layer's product. A stack of matrices has a number for each."""
         if f"{name}.scale" not in self:
-            return 1.0
+            return None
         whole = replace(self, share=None, device=torch.device("cpu"))
         matrices = whole.info(f"{name}.weight").shape[:-2] or (1,)
-        index, count = self.share or (0, 1)
         scales = whole.tensor(f"{name}.scale", torch.float32, matrices).flatten()
-        if not math.isfinite(scale := scales[index * len(scales) // count].item()):
-            raise BrokenFileError(f"{self.file.path.name}: {self.prefix}{name}.scale is {scale}")
-        return scale
+        if bad := scales[~scales.isfinite()].tolist():
+            raise BrokenFileError(f"{self.file.path.name}: {self.prefix}{name}.scale is {bad[0]}")
+        return scales
 
     def _linear(self, matrix: Packed | Tensor, bias: Tensor | None, scale: float = 1) -> nn.Module:
         if isinstance(matrix, Tensor) and matrix.dtype == self.dtype:
@@ -207,12 +245,18 @@ class Weights:
         info = self.info(name, shape)
         if len(info.shape) != 2:
             raise BrokenFileError(f"{self.file.path.name}: {info.name} is not a matrix")
+        if self.mode == "packed" and info.type in FORMATS:
+            return self._tiled(info)
+        return self._floats(name, info)
+
+    def _tiled(self, info: TensorInfo) -> Packed:
+        tiled = ops.tile(_as_stored(info))
+        self.file.release(info.name)
+        return replace(tiled, data=tiled.data.to(self.device))
+
+    def _floats(self, name: str, info: TensorInfo) -> Tensor:
         if self.mode != "packed":
             return self.tensor(name)
-        if info.type in FORMATS:
-            tiled = ops.tile(_as_stored(info))
-            self.file.release(info.name)
-            return replace(tiled, data=tiled.data.to(self.device))
         if info.type == gguf.GGMLQuantizationType.F32 and _holds_bfloat16(info):
             return self.tensor(name, torch.bfloat16)
         # The rarer quantized types lose far more than bfloat16 does.

@@ -20,6 +20,7 @@ from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder, load_model
 from ailia_py.models.fused import QKV, split_rows
 from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear
+from ailia_py.models.lazy_list import LazyList
 from ailia_py.models.survey import is_foreign
 
 from .adapters import adapter_files, load_lora
@@ -36,7 +37,7 @@ _RENAMED = {
     "ffn_gate_inp.per_expert_scale": "expert_scales",
     "token_embd_norm.weight": "output_norm.weight",
 }
-_EXPERTS = re.compile(r"(blk\.\d+)\.ffn_(\w+)_exps\.weight")
+_EXPERTS = re.compile(r"(blk\.\d+)\.ffn_(\w+)_exps\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -199,7 +200,7 @@ def _parameter_names(model: Decoder, tensor: str) -> list[str]:
         experts = getattr(model.get_submodule(stack[1]), "experts", ())
         roles = stack[2].split("_")  # gate and up may share a stack, and then take turns
         return [
-            f"{stack[1]}.experts.{i}.ffn_{r}.weight" for i in range(len(experts)) for r in roles
+            f"{stack[1]}.experts.{i}.ffn_{r}.{stack[3]}" for i in range(len(experts)) for r in roles
         ]
     for stored, held in _RENAMED.items():
         tensor = tensor.replace(stored, held)
@@ -215,6 +216,8 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, _Held]:
         raise UnsupportedError(
             f"a GGUF cannot hold the {type(module).__name__} at {prefix.rstrip('.') or 'the top'}"
         )
+    if isinstance(module, LazyList):
+        module.open()
     found, own = {}, dict(module.named_parameters(recurse=False))
     scale = float(own.pop("scale", 1)) if isinstance(module, StoredLinear) else 1.0
     for name, parameter in own.items():

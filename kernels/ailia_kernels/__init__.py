@@ -5,6 +5,7 @@ from .formats import FORMATS
 from .operands import (
     PAGE_TOKENS,
     Activation,
+    ExpertStacks,
     LayerCache,
     LayerKV,
     LayerPages,
@@ -12,8 +13,10 @@ from .operands import (
     Packed,
     Places,
     Rotation,
+    Routing,
     Scoring,
     SlotMapping,
+    Stack,
     Weight,
 )
 from .ops import fast_bfloat16
@@ -22,6 +25,7 @@ __all__ = [
     "FORMATS",
     "PAGE_TOKENS",
     "Activation",
+    "ExpertStacks",
     "LayerCache",
     "LayerKV",
     "LayerPages",
@@ -29,8 +33,10 @@ __all__ = [
     "Packed",
     "Places",
     "Rotation",
+    "Routing",
     "Scoring",
     "SlotMapping",
+    "Stack",
     "Weight",
     "fast_bfloat16",
     "ops",

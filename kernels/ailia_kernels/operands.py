@@ -36,7 +36,55 @@ class Packed:
 
 
 Weight: TypeAlias = Packed | Tensor  # [out, in]
-Activation: TypeAlias = Literal["gelu", "silu"]  # GELU in its tanh form
+# GELU is in its tanh form. The last is gpt-oss's, which `reference.apply_gate` defines.
+Activation: TypeAlias = Literal["gelu", "silu", "clamped_swiglu"]
+SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
+
+
+class Stack(NamedTuple):
+    """A linear layer for each expert, all of one type and shape."""
+
+    data: Tensor  # floats [experts, out, in]; with a `type`, each expert's `Packed.data` in tiles
+    type: GGMLQuantizationType | None
+    shape: tuple[int, int]  # of one matrix
+    bias: Tensor | None = None  # [experts, out]
+    scale: Tensor | None = None  # [experts]: multiplies the product, before the bias
+
+    def matrix(self, expert: int) -> Weight:
+        data = self.data[expert]
+        return data if self.type is None else Packed(data, self.type, self.shape, TILE_ROWS)
+
+
+class Routing(NamedTuple):
+    """The experts of each token."""
+
+    chosen: Tensor  # int64 [tokens, used]
+    shares: Tensor  # float32 [tokens, used]
+
+
+class ExpertStacks(NamedTuple):
+    """The gated MLPs of a mixture of experts."""
+
+    gate: Stack
+    up: Stack
+    down: Stack
+    activation: Activation
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack, Stack]:
+        return self.gate, self.up, self.down
+
+    def check(self, x: Tensor, routing: Routing) -> None:
+        """Raise ValueError unless all the sizes agree: kernels check no address."""
+        (hidden, width), count = self.gate.shape, len(self.gate.data)
+        shapes = (hidden, width), (hidden, width), (width, hidden)
+        if any(
+            (len(s.data), s.shape) != (count, n) for s, n in zip(self.stacks, shapes, strict=True)
+        ):
+            raise ValueError("the experts' gate, up and down matrices do not fit each other")
+        if x.shape != (len(routing.chosen), width) or routing.chosen.shape != routing.shares.shape:
+            got = ", ".join(str(list(each.shape)) for each in (x, *routing))
+            raise ValueError(f"experts that take {width} inputs got rows and a routing of {got}")
 
 
 class Norm(NamedTuple):

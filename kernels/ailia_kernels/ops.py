@@ -4,6 +4,7 @@
 
     matmul (mul_mat)           project, linear; capped_project for the LM head
     gated MLP (SwiGLU, GeGLU)  gated_project, gate_values
+    experts (mul_mat_id)       route, mix_experts
     embedding (get_rows)       lookup
     RMSNorm                    rms_norm; add_norm with the residual
     rope and KV cache write    rotate_and_store
@@ -56,6 +57,8 @@ project = _dispatch(reference.project)
 gated_project = _dispatch(reference.gated_project)
 gate_values = _dispatch(reference.gate_values)
 capped_project = _dispatch(reference.capped_project)
+route = _dispatch(reference.route)
+mix_experts = _dispatch(reference.mix_experts)
 add_norm = _dispatch(reference.add_norm)
 rotate_and_store = _dispatch(reference.rotate_and_store)
 cached_attention = _dispatch(reference.cached_attention)
@@ -78,6 +81,11 @@ def capture(
     memory with the replays in `beside`; running one of them then spoils the others' results.
     """
     return _implementation("capture", device.type)(function, beside)
+
+
+def forbid_capture(device: torch.device) -> None:
+    """Keep the step that is running from being replayed, since it reads values on the host."""
+    _implementation("forbid_capture", device.type)()
 
 
 def dequantize(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:

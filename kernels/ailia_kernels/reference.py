@@ -12,15 +12,20 @@ from torch import Tensor
 from .formats import FORMATS, Format
 from .operands import (
     PAGE_TOKENS,
+    SWIGLU_LIMIT,
+    SWIGLU_SLOPE,
     TILE_ROWS,
     Activation,
+    ExpertStacks,
     LayerCache,
     LayerKV,
     Norm,
     Packed,
     Rotation,
+    Routing,
     Scoring,
     SlotMapping,
+    Stack,
     Weight,
 )
 from .recurrence import causal_conv as causal_conv
@@ -126,6 +131,16 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return F.gelu(x, approximate="tanh") if activation == "gelu" else F.silu(x)
 
 
+def apply_gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    """What a gated MLP makes of its two products."""
+    if activation != "clamped_swiglu":
+        return activate(gates, activation) * values
+    gates = gates.clamp(max=SWIGLU_LIMIT)
+    return (
+        gates * (SWIGLU_SLOPE * gates).sigmoid() * (values.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    )
+
+
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     return torch.tanh(x / cap) * cap if cap else x
 
@@ -147,17 +162,62 @@ def gated_project(
 ) -> Tensor:
     """The first half of a gated MLP."""
     gates, values = project(x, [gate, up], norm)
-    return activate(gates, activation) * values
+    return apply_gate(gates, values, activation)
 
 
 def gate_values(x: Tensor, gate: Weight, values: Tensor, activation: Activation) -> Tensor:
     """Gate values that are already there, such as Gemma 4's per-layer inputs."""
-    return activate(_linear(x, gate), activation) * values
+    return apply_gate(_linear(x, gate), values, activation)
 
 
 def capped_project(x: Tensor, weight: Weight, cap: float) -> Tensor:
     """The output head: float32 logits."""
     return soft_cap(_linear(x, weight).float(), cap)
+
+
+def route(scores: Tensor, used: int, factor: float = 1, scales: Tensor | None = None) -> Routing:
+    """For each row of `scores` [tokens, experts], the `used` best experts, and their shares.
+
+    The shares are the softmax of those scores times `factor`, each times its expert's `scales`.
+    """
+    best, chosen = (scores.float() * factor).topk(used)
+    return Routing(
+        chosen, best.softmax(-1) if scales is None else best.softmax(-1) * scales[chosen]
+    )
+
+
+def by_expert(x: Tensor, routing: Routing, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """`mix_experts`, where `expert(number, rows)` computes one. Reads the routing on the host."""
+    picks, shares = routing.chosen.flatten(), routing.shares.reshape(-1, 1).to(x.dtype)
+    mixed = torch.zeros_like(x)
+    for number, pairs in enumerate(picks.argsort().split(picks.bincount().tolist())):
+        if len(pairs):
+            tokens = pairs // routing.chosen.shape[-1]
+            mixed.index_add_(0, tokens, expert(number, x[tokens]) * shares[pairs])
+    return mixed
+
+
+def mix_experts(
+    x: Tensor,
+    experts: ExpertStacks,
+    routing: Routing,
+    project: Callable[[Tensor, Sequence[Weight]], list[Tensor]] = project,
+) -> Tensor:
+    """The outputs of each token's chosen experts for `x` [tokens, width], summed in their shares.
+
+    A back end that falls back on this passes its own `project`.
+    """
+
+    def linear(rows: Tensor, stack: Stack, number: int) -> Tensor:
+        [product] = project(rows, [stack.matrix(number)])
+        product = product if stack.scale is None else product * stack.scale[number]
+        return product if stack.bias is None else product + stack.bias[number]
+
+    def expert(number: int, rows: Tensor) -> Tensor:
+        gates, values = linear(rows, experts.gate, number), linear(rows, experts.up, number)
+        return linear(apply_gate(gates, values, experts.activation), experts.down, number)
+
+    return by_expert(x, routing, expert)
 
 
 def add_norm(
@@ -300,6 +360,10 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
 def captured_shape(tokens: int, wanted: int) -> tuple[int, int] | None:
     """Decode steps alone, and unpadded. In larger ones, Python's share is too small to matter."""
     return (tokens, wanted) if tokens == wanted <= MOST_CAPTURED else None
+
+
+def forbid_capture() -> None:
+    """Nothing is captured."""
 
 
 def capture(

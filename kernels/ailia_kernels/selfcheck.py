@@ -13,6 +13,8 @@ from . import ops, reference
 from .formats import FORMATS
 from .operands import (
     PAGE_TOKENS,
+    Activation,
+    ExpertStacks,
     LayerCache,
     LayerKV,
     LayerPages,
@@ -21,6 +23,7 @@ from .operands import (
     Rotation,
     Scoring,
     SlotMapping,
+    Stack,
     Weight,
 )
 from .torch_internals import tree_leaves, tree_map
@@ -86,6 +89,26 @@ class Operands:
         if type in FORMATS:
             return reference.tile(self.stored(type, rows, columns))
         return (self.floats(rows, columns) / columns**0.5).to(reference.FLOAT_TYPES[type])
+
+    def stack(self, type: Type, count: int, rows: int, columns: int, terms: bool) -> Stack:
+        """With `terms`, it has biases and scales."""
+        matrices = [self.matrix(type, rows, columns).data for _ in range(count)]
+        extra = (self.floats(count, rows), 3 + self.floats(count)) if terms else ()
+        return Stack(
+            torch.stack(matrices), type if type in FORMATS else None, (rows, columns), *extra
+        )
+
+    def experts(
+        self,
+        types: tuple[Type, Type, Type],
+        sizes: tuple[int, int, int],
+        activation: Activation = "silu",
+        terms: bool = False,
+    ) -> ExpertStacks:
+        """`types` are those of gate, up and down; `sizes` are the count, hidden size and width."""
+        count, hidden, width = sizes
+        gate, up = (self.stack(type, count, hidden, width, terms) for type in types[:2])
+        return ExpertStacks(gate, up, self.stack(types[2], count, width, hidden, terms), activation)
 
     def cache(self, lengths: list[int], key_heads: int, size: int) -> LayerCache:
         """Slots of these lengths, with NaNs beyond them."""
@@ -176,6 +199,11 @@ def _products(make: Operands, device: torch.device) -> Cases:
         down = make.matrix(type, _WIDTH, _MLP)
         for case, tolerance, x in inputs(_MLP):
             yield "project", f"{type.name}, {case}", tolerance, (x, [down])
+    experts = make.experts((Type.Q4_K, Type.Q4_K, Type.Q6_K), (12, 256, _WIDTH))
+    for case, tolerance, x in inputs(_WIDTH):
+        scores = make.floats(len(x), 12)
+        yield "route", case, EXACT, (scores, 4)
+        yield "mix_experts", case, tolerance, (x, experts, reference.route(scores, 4))
     norm = make.norm(_WIDTH)
     sizes = (Type.Q4_K, 2048), (Type.Q4_K, 256), (Type.Q6_K, 256)
     qkv = [make.matrix(type, rows, _WIDTH) for type, rows in sizes]

@@ -1,6 +1,6 @@
 """Every use of PyTorch's private names. After an upgrade, this file's tests say what has moved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle
 
 __all__ = [
+    "DeferredList",
     "DispatchMode",
     "StateDictModule",
     "child_table",
@@ -25,6 +26,8 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "version",
+    "without_buffers",
+    "without_children",
 ]
 
 # These take `vars(module)`, and are getters so that a loop over all modules can run in C.
@@ -35,6 +38,15 @@ hook_tables = itemgetter(
 )
 
 version = attrgetter("_version")  # of a tensor: how often it was written in place
+
+
+def without_children(state: dict[str, Any]) -> dict[str, Any]:
+    """From a module's `__getstate__()`."""
+    return state | {"_modules": {}}
+
+
+def without_buffers(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"_buffers": {}}
 
 
 def has_global_hooks() -> bool:
@@ -73,6 +85,39 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or PyTorch imports its compiler, which takes seconds
+
+
+class DeferredList(nn.ModuleList):
+    """Calls `open` before PyTorch reads or writes its children. `child_table` does not."""
+
+    def open(self) -> None:
+        """Put the children into `child_table`, unless they are there."""
+
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> bool:
+        """Do the work of `to()` and its kin, or return False to leave that to PyTorch."""
+        return False
+
+    @property
+    def _modules(self) -> dict[str, Any]:
+        self.open()
+        return child_table(vars(self))
+
+    @_modules.setter
+    def _modules(self, table: dict[str, Any]) -> None:
+        vars(self)["_modules"] = table
+
+    def __getattr__(self, name: str) -> Any:
+        if name.isdigit():
+            self.open()
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.isdigit() or isinstance(value, nn.Module):
+            self.open()
+        super().__setattr__(name, value)
+
+    def _apply(self, convert: Any, recurse: bool = True) -> Any:
+        return self if self.convert_tensors(convert) else super()._apply(convert, recurse)
 
 
 class StateDictModule(nn.Module):

@@ -50,6 +50,26 @@ def tolerance(tokens):
     return EXACT if tokens <= products.FEW_TOKENS else BFLOAT16
 
 
+@pytest.mark.parametrize(
+    ("types", "tokens", "activation", "terms"),
+    [
+        ((Type.Q4_0, Type.Q8_0, Type.Q5_0), 2, "clamped_swiglu", True),
+        ((Type.MXFP4,) * 3, 37, "silu", True),
+        ((Type.F16,) * 3, 9, "gelu", False),
+        ((Type.F32,) * 3, 5, "silu", False),
+    ],
+)
+def test_triton_experts(types, tokens, activation, terms):
+    make = Operands()
+    experts = make.experts(types, (3, 32, 32), activation, terms)
+    scores = make.floats(tokens, 3) + torch.tensor([9, 0, 0])  # more than a block go to the first
+    assert error("route", scores[:5], 2, 0.7, make.floats(3)) < EXACT
+    bound = EXACT if Type.F32 in types else tolerance(tokens)
+    assert (
+        error("mix_experts", make.floats(tokens, 32), experts, reference.route(scores, 2)) < bound
+    )
+
+
 def ragged_columns(type):
     return 3 * FORMATS[type].block_size if type in FORMATS else 75
 

@@ -1,10 +1,16 @@
 """Gemma 4 26B-A4B's experts as modules, and the files that hold them."""
 
+import copy
+import io
+import pickle
+
 import gguf
 import pytest
 import torch
+from torch import nn
 
-from ailia_py.engine import Engine, runner
+import ailia_py
+from ailia_py.engine import Engine, Sampling, runner
 from ailia_py.errors import BrokenFileError
 from ailia_py.models import load_model
 from ailia_py.models.layers import PackedLinear
@@ -46,11 +52,133 @@ def test_bfloat16_runs():
     assert ((logits - exact).norm(dim=-1) / exact.norm(dim=-1)).median() < 0.05
 
 
-def test_a_step_with_experts_is_never_captured(monkeypatch):
-    monkeypatch.setattr(runner.ops, "capture", lambda *_: pytest.fail("it was captured"))
-    engine = Engine(load_model(path_of(), "cpu"), threads=1)
-    reply = engine.submit(engine.chat.raw_prompt("Hello"), max_tokens=3, stop_ids=())
-    assert len(list(engine.stream(reply))) == 3
+def greedy(engine):
+    prompt = engine.chat.raw_prompt("Hello")
+    reply = engine.submit(prompt, sampling=Sampling(temperature=0), max_tokens=12, stop_ids=())
+    list(engine.stream(reply))
+    return list(reply.sequence)
+
+
+def are_closed(model):
+    model.layout()
+    return [block.experts.is_closed for block in model.blk]
+
+
+@pytest.mark.parametrize("type", ["F32", "Q4_K_M"])
+def test_a_replayed_step_routes_each_token_anew(type, monkeypatch):
+    model, replayed = load_model(path_of(type), "cpu"), []
+
+    def capture(function, *others, original=runner.ops.capture):
+        result, replay = original(function, *others)
+        replayed.append(replay is not function)
+        return result, replay
+
+    monkeypatch.setattr(runner.ops, "capture", capture)
+    tokens = greedy(Engine(model, threads=1))
+    assert replayed and all(replayed) and all(are_closed(model))
+    model.replayable = False
+    assert greedy(Engine(model, threads=1)) == tokens
+
+
+def test_the_router_can_be_hooked_and_overruled():
+    model, seen = load_model(path_of(), "cpu"), []
+    forced = torch.tensor([0, 0, 9e3, 0, 9e3, 0])
+    model.blk[1].ffn_gate_inp.register_forward_hook(lambda _, x, scores: scores + forced)
+    from_stacks = model(IDS)
+    assert all(are_closed(model))
+    for number, expert in enumerate(model.blk[1].experts):
+        expert.register_forward_hook(lambda *_, number=number: seen.append(number))
+    assert error(model(IDS), from_stacks) < 1e-5 and seen == [2, 4]
+
+
+def test_experts_are_made_when_asked_for_and_dropped_when_unused():
+    model = load_model(path_of("Q4_K_M"), "cpu")
+    assert len(model.blk[0].experts) == 6 and all(block.experts.is_closed for block in model.blk)
+    assert "blk.3.experts.5.ffn_down" in dict(model.named_modules())
+    assert all(are_closed(model))
+
+    weight = model.get_parameter("blk.0.experts.1.ffn_up.weight")
+    model.blk[1].experts[2].note = "mine"
+    handle = model.blk[2].experts[-1].ffn_up.register_forward_hook(lambda *_: None)
+    assert are_closed(model) == [False, False, False, True]
+    assert model.blk[0].experts[1].ffn_up.weight is weight
+    del weight
+    handle.remove()
+    assert are_closed(model) == [True, False, True, True]
+    assert model.blk[1].experts[2].note == "mine"
+
+
+def zero_in_place(experts):
+    for expert in experts:
+        expert.ffn_down.weight.zero_()
+
+
+def zero_through_data(experts):
+    for expert in experts:
+        expert.ffn_down.weight.data = torch.zeros(256, 96)
+
+
+def zero_by_new_layers(experts):
+    for number in range(6):
+        layer = nn.Linear(96, 256, bias=False).requires_grad_(False)
+        experts.set_submodule(f"{number}.ffn_down", layer.apply(lambda m: m.weight.zero_()))
+
+
+def zero_by_a_state(experts):
+    experts.load_state_dict({k: v * ("down" not in k) for k, v in experts.state_dict().items()})
+
+
+@pytest.mark.parametrize(
+    "edit", [zero_in_place, zero_through_data, zero_by_new_layers, zero_by_a_state]
+)
+def test_edits_reach_a_running_engine_and_copies(edit):
+    model, silenced = (load_model(path_of(), "cpu", "float32") for _ in range(2))
+    silenced.blk[0].expert_scales.zero_()
+    engine = Engine(model, threads=1)
+    before = greedy(engine)
+    edit(model.blk[0].experts)
+    assert greedy(engine) == greedy(Engine(silenced, threads=1)) != before
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.double().float()):
+        assert error(each(IDS), silenced(IDS)) < 1e-5
+
+
+def test_reordered_and_sliced_experts():
+    model = load_model(path_of(), "cpu", "float32")
+    block, before = model.blk[0], model(IDS)
+    block.experts[0], block.experts[1] = block.experts[1], block.experts[0]
+    assert error(swapped := model(IDS), before) > 0.01
+    block.experts = block.experts[:3] + block.experts[3:]
+    assert torch.equal(model(IDS), swapped)
+    for values in (block.ffn_gate_inp.weight, block.expert_scales):
+        values[:2] = values[:2].flip(0)
+    assert error(model(IDS), before) < 1e-5
+
+
+def test_an_expert_that_is_held_moves_with_its_model():
+    model = load_model(path_of(), "cpu", "float32")
+    weight, before = model.blk[0].experts[0].ffn_down.weight, model(IDS)
+    model.double().float()
+    assert torch.equal(model(IDS), before) and model.blk[0].experts.is_as_made()
+    weight.neg_()
+    assert error(model(IDS), before) > 0.01
+
+
+def test_the_state_has_each_expert_apart():
+    model = load_model(path_of("Q4_K_M"), "cpu")
+    state = model.blk[0].experts.state_dict()
+    assert list(state) == [f"{e}.ffn_{r}.weight" for e in range(6) for r in ("gate", "up", "down")]
+    torch.save(weight := state["2.ffn_up.weight"], file := io.BytesIO())
+    assert file.tell() < 2 * weight.nbytes
+
+
+def test_an_adapter_on_one_expert_trains_and_comes_off():
+    model = load_model(path_of("Q4_K_M"), "cpu")
+    before = model(IDS)
+    _, b = ailia_py.attach_lora(model, "blk.0.experts.3.ffn_down")
+    model(IDS).square().sum().backward()
+    assert b.grad.any()
+    ailia_py.detach_lora(model)
+    assert torch.equal(model(IDS), before) and all(are_closed(model))
 
 
 def test_separate_gate_and_up_tensors_give_the_same_logits(tmp_path):

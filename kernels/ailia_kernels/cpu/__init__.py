@@ -1,5 +1,6 @@
 """The operations on the CPU, as kernels compiled from Python on first use."""
 
+from .experts import mix_experts, route
 from .graph import capture
 from .heads import cached_attention, rotate_and_store
 from .isa import fast_bfloat16
@@ -18,8 +19,10 @@ __all__ = [
     "gate_values",
     "gated_project",
     "lookup",
+    "mix_experts",
     "project",
     "rms_norm",
     "rotate_and_store",
+    "route",
     "tile",
 ]

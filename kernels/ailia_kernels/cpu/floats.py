@@ -2,7 +2,7 @@
 
 import math
 
-from ..operands import Activation
+from ..operands import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
 from .kv_cache import cache_offset
 from .language import F32, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
@@ -71,12 +71,16 @@ def normalize(
 def gate(
     k: Builder, gates: Pointer, values: Pointer, vectors: Value, *, activation: Activation
 ) -> None:
-    """gates = activation(gates) * values. Both activations are x * sigmoid(something)."""
+    """gates = activation(gates) * values. Each activation is x * sigmoid(something)."""
     for i in k.loop(*k.share(vectors)):
         x = inner = gates.load(i * LANES)
-        if activation == "gelu":
+        up = values.load(i * LANES)
+        if activation == "clamped_swiglu":
+            x, up = x.minimum(SWIGLU_LIMIT), up.minimum(SWIGLU_LIMIT).maximum(-SWIGLU_LIMIT) + 1
+            inner = x * SWIGLU_SLOPE
+        elif activation == "gelu":
             inner = x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)
-        gates.store(i * LANES, x / (exp(-inner) + 1) * values.load(i * LANES))
+        gates.store(i * LANES, x / (exp(-inner) + 1) * up)
 
 
 @Kernel

@@ -85,7 +85,7 @@ def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None) -> l
 
 def _gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
     if not (vectorizable(gates, values) and gates.shape == values.shape):
-        return reference.activate(gates, activation) * values
+        return reference.apply_gate(gates, values, activation)
     gates, vectors = gates.contiguous(), gates.numel() // LANES
     tasks = tasks_for(gates.numel(), ELEMENTS_PER_TASK // 2, vectors)
     run(floats.gate(tasks, gates, values.contiguous(), vectors, activation=activation))

@@ -1,6 +1,7 @@
 """Kernels on packed weights: repacking into tiles, row look-up, and matmul on int8 activations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from gguf import GGMLQuantizationType
@@ -179,14 +180,19 @@ def _half_products(
     return [product + minimum * x.float() for product, x in zip(products, x_sums, strict=True)]
 
 
-def _matmul_block(
-    k: Builder, start: Pointer, x_q8: Pointer, sums: list[Variable], type: GGMLQuantizationType
+def matmul_block(
+    k: Builder,
+    start: Pointer,
+    x_block: Callable[[Index, int], Pointer],
+    sums: list[Variable],
+    type: GGMLQuantizationType,
 ) -> None:
+    """Add a block of a tile times each row to `sums`. `x_block(step, row)` finds a Q8 block."""
     format, block = FORMATS[type], _Block(FORMATS[type], start, TILE_ROWS)
     steps, halved = format.block_size // GROUP, format.group_size < GROUP
     for step in _parts(k, format, steps):
         _prefetch(start, format.block_bytes * TILE_ROWS, step, steps)
-        x_blocks = [x_q8 + (step * len(sums) + row) * Q8_BLOCK_BYTES for row in range(len(sums))]
+        x_blocks = [x_block(step, row) for row in range(len(sums))]
         words = [q8.view(torch.int32) for q8 in x_blocks]
         if halved:
             halves = [_half_products(k, format, block, step, half, words) for half in range(2)]
@@ -203,6 +209,10 @@ def _matmul_block(
             if minimum is not None:
                 total.value -= minimum * q8.view(torch.float32)[_SUM]
         k.forget_loads()
+
+
+def _in_panel(x_q8: Pointer, panel_rows: int, step: Index, row: int) -> Pointer:
+    return x_q8 + (step * panel_rows + row) * Q8_BLOCK_BYTES
 
 
 @Kernel
@@ -231,7 +241,8 @@ def matmul(
             sums = [Variable(k.zeros()) for _ in range(panel_rows)]
             for block in k.loop(0, blocks):
                 start = weight + (tile * blocks + block) * (format.block_bytes * TILE_ROWS)
-                _matmul_block(k, start, x_q8 + (panel * blocks + block) * x_block_bytes, sums, type)
+                x = x_q8 + (panel * blocks + block) * x_block_bytes
+                matmul_block(k, start, partial(_in_panel, x, panel_rows), sums, type)
             for row, total in enumerate(sums):
                 out.store(((panel * panel_rows + row) * tiles + tile) * TILE_ROWS, total.value)
 

@@ -1,7 +1,8 @@
 """The operations on NVIDIA GPUs, as Triton kernels. None reads a tensor's values on the host."""
 
 from .attention import cached_attention
-from .graph import capture, captured_shape
+from .experts import mix_experts, route
+from .graph import capture, captured_shape, forbid_capture
 from .heads import rotate_and_store
 from .products import capped_project, gate_values, gated_project, project
 from .rows import add_norm, lookup, rms_norm
@@ -13,11 +14,14 @@ __all__ = [
     "capped_project",
     "capture",
     "captured_shape",
+    "forbid_capture",
     "gate_values",
     "gated_project",
     "lookup",
+    "mix_experts",
     "project",
     "rms_norm",
     "rotate_and_store",
+    "route",
     "sample",
 ]

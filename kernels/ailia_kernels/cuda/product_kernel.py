@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .functions import activate, soft_cap
+from .functions import gate, soft_cap
 from .matmul import matmul
 from .matvec import dense_matvec, packed_matvec
 from .overlap import await_inputs, prefetch
@@ -11,7 +11,7 @@ from .unpack import is_packed, row_bytes
 
 
 @triton.jit
-def _multiply(
+def multiply(
     x, gain, grids, data, up, first_row, rows, columns,
     TYPE: tl.constexpr, UP: tl.constexpr, ROWS: tl.constexpr,
     THREADS: tl.constexpr, WORDS: tl.constexpr, PTX: tl.constexpr, OVERLAP: tl.constexpr,
@@ -67,16 +67,16 @@ def product_kernel(
     # Matrices of one type share their code.
     place = block * ROWS, rows, columns
     if C != A and which == 2:
-        y, up, squares = _multiply(
+        y, up, squares = multiply(
             x, gain, grids, data, None, *place, C, C, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
     elif B != A and out_b is not None and which == 1:
-        y, up, squares = _multiply(
+        y, up, squares = multiply(
             x, gain, grids, data, None, *place, B, B, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
     else:
         gated = b if out_b is None else None
-        y, up, squares = _multiply(
+        y, up, squares = multiply(
             x, gain, grids, data, gated, *place, A, B, ROWS, THREADS, WORDS, PTX, OVERLAP
         )
 
@@ -88,7 +88,7 @@ def product_kernel(
     if factors is not None:
         up = tl.load(factors + token[:, None] * factor_stride + row, inside, 0).to(tl.float32)
     if ACTIVATION is not None:
-        y = activate(y, ACTIVATION) * up
+        y = gate(y, up, ACTIVATION)
     if cap is not None:
         y = soft_cap(y, cap)
     tl.store(out + (tl.program_id(1) * tokens + token[:, None]) * rows + row, y, inside)

@@ -14,7 +14,7 @@ from .rows import normalize, rms_norm
 
 FEW_TOKENS = 4  # up to here, products are exact in float32
 
-_DENSE_TYPES = {dtype: type.name for type, dtype in reference.FLOAT_TYPES.items()}
+DENSE_TYPES = {dtype: type.name for type, dtype in reference.FLOAT_TYPES.items()}
 _MATRICES_A_LAUNCH = 3
 
 
@@ -50,7 +50,7 @@ def capped_project(x: Tensor, weight: Weight, cap: float) -> Tensor:
 def _suits_torch(x: Tensor, weights: Sequence[Weight]) -> bool:
     """cuBLAS is best at many tokens by plain matrices, and keeps float32 weights exact."""
     plain = all(isinstance(weight, Tensor) and weight.dtype == x.dtype for weight in weights)
-    return x.dtype not in _DENSE_TYPES or (plain and len(x) > FEW_TOKENS)
+    return x.dtype not in DENSE_TYPES or (plain and len(x) > FEW_TOKENS)
 
 
 def _stored(weight: Weight, x: Tensor) -> tuple[Tensor, str]:
@@ -58,7 +58,7 @@ def _stored(weight: Weight, x: Tensor) -> tuple[Tensor, str]:
     if weight.shape[1] != x.shape[1]:
         raise ValueError(f"cannot multiply {x.shape[1]} columns by a matrix {tuple(weight.shape)}")
     if isinstance(weight, Tensor):
-        return aligned(weight.detach()).view(torch.uint8), _DENSE_TYPES[weight.dtype]
+        return aligned(weight.detach()).view(torch.uint8), DENSE_TYPES[weight.dtype]
     if weight.tile_rows != TILE_ROWS:
         raise ValueError("products need a matrix in tiles; see ops.tile")
     return weight.data, weight.type.name
