@@ -22,6 +22,7 @@ from .phi3 import Phi3
 from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3moe import Qwen3Moe
 from .qwen35 import Qwen35
 from .smollm3 import SmolLm3
 from .step import FIRST_CAPACITY, ForwardContext, Step
@@ -50,6 +51,7 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
     "smollm3": SmolLm3,
 }

@@ -64,6 +64,9 @@ class LayerConfig:
     input_index: int | None = None  # which of Gemma 4's per-layer inputs it was trained on
     delta_net: DeltaNetSizes | None = None  # which follows the convolution
     has_rope: bool = True  # false where queries and keys carry no position (NoPE)
+    experts: int = 0  # that take the MLP's place, each of `mlp_width`
+    experts_used: int = 0  # by one token
+    shared_expert_width: int = 0  # of an MLP beside them, which every token uses
 
     def state(self, width: int) -> LayerState:
         """What it keeps for a sequence, in a model of this width, unless it shares a cache."""

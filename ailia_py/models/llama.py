@@ -1,4 +1,6 @@
-"""The `llama` architecture: Llama, Mistral, SmolLM and their kin."""
+"""The `llama` architecture: Llama, Mistral, Mixtral, SmolLM and their kin."""
+
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -8,12 +10,13 @@ from ailia_py.errors import UnsupportedError
 from .blocks import add_norm, attention, gated_mlp, project
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
+from .experts import read_expert_counts, read_experts, routed_mlp
 from .renamed import keeps_old_keywords
 from .rotary import Rotary, rotary_from
 from .step import ForwardContext
 from .weights import Weights
 
-__all__ = ["Llama", "LlamaBlock", "read_layers"]
+__all__ = ["Llama", "LlamaBlock", "read_expert_layers", "read_layers"]
 
 
 @keeps_old_keywords
@@ -31,6 +34,10 @@ class LlamaBlock(nn.Module):
         self.attn_weights = nn.Identity()
         self.attn_output = weights.linear("attn_output", (width, queries))
         self.ffn_norm = weights.rms_norm("ffn_norm", eps, width)
+        if layer.experts:
+            self.ffn_gate_inp = weights.linear("ffn_gate_inp", (layer.experts, width))
+            self.experts = read_experts(weights, layer.experts, layer.mlp_width, width, "silu")
+            return
         self.ffn_gate = weights.linear("ffn_gate", (layer.mlp_width, width))
         self.ffn_up = weights.linear("ffn_up", (layer.mlp_width, width))
         self.ffn_down = weights.linear("ffn_down", (width, layer.mlp_width))
@@ -53,6 +60,8 @@ class LlamaBlock(nn.Module):
         return project(context, mixed, [self.attn_output])[0]
 
     def feed_forward(self, x: Tensor, context: ForwardContext, activation: Activation) -> Tensor:
+        if used := self.layer.experts_used:
+            return routed_mlp(context, self.ffn_norm(x), self.ffn_gate_inp, self.experts, used)
         linears = self.ffn_gate, self.ffn_up, self.ffn_down
         return gated_mlp(context, x, self.ffn_norm, *linears, activation)
 
@@ -65,9 +74,25 @@ def read_layers(hparams: Hyperparameters, least_key_heads: int = 1) -> list[Laye
     """
     if hparams.count("expert_count", 0):
         raise UnsupportedError(f"{hparams.architecture} models with experts are not supported")
+    return _read_layers(hparams, "feed_forward_length", least_key_heads)
+
+
+def read_expert_layers(
+    hparams: Hyperparameters, width_key: str = "expert_feed_forward_length"
+) -> list[LayerConfig]:
+    """As `read_layers`, with routed experts of the width under `width_key` in place of each MLP."""
+    count, used = read_expert_counts(hparams)
+    hparams.ignore("feed_forward_length")  # converters write one, though no layer is dense
+    layers = _read_layers(hparams, width_key)
+    return [replace(layer, experts=count, experts_used=used) for layer in layers]
+
+
+def _read_layers(
+    hparams: Hyperparameters, width_key: str, least_key_heads: int = 1
+) -> list[LayerConfig]:
     heads = hparams.per_layer("attention.head_count")
     key_heads = hparams.per_layer("attention.head_count_kv", heads, least_key_heads)
-    mlp_widths = hparams.per_layer("feed_forward_length")
+    mlp_widths = hparams.per_layer(width_key)
     size = hparams.count("attention.key_length", max(1, hparams.width // heads[0]))
     hparams.accept("attention.value_length", size)
     scoring = Scoring(size**-0.5, hparams.count("attention.sliding_window", 0))
@@ -84,6 +109,8 @@ class Llama(Decoder):
 
     @staticmethod
     def read_config(hparams: Hyperparameters) -> Config:
+        if hparams.architecture == "llama" and hparams.count("expert_count", 0):  # Mixtral
+            return hparams.config(read_expert_layers(hparams, "feed_forward_length"))
         return hparams.config(read_layers(hparams))
 
     def build(self, hparams: Hyperparameters, weights: Weights) -> None:

@@ -98,7 +98,7 @@ def test_settings_that_a_gguf_cannot_hold_are_refused(build, settings, cause, tm
     [
         ({"qwen2.rope.scaling.type": "novel"}, "'novel'.*yarn"),
         ({"qwen2.expert_count": 8}, "qwen2 models with experts"),
-        ({"general.architecture": "qwen3moe"}, "'qwen3moe'.*qwen2, qwen3"),
+        ({"general.architecture": "deepseek2"}, "'deepseek2'.*qwen2, qwen3"),
     ],
 )
 def test_files_that_would_run_wrongly_are_refused(metadata, cause, tmp_path):
