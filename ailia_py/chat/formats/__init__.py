@@ -8,6 +8,7 @@ from ailia_py.chat.formats.base import ReplyFormat, Turn
 from ailia_py.chat.formats.gemma4 import Gemma4
 from ailia_py.chat.formats.llama3 import Llama3
 from ailia_py.chat.formats.mistral import MistralArgs, MistralList
+from ailia_py.chat.formats.smollm3 import SmolLm3
 from ailia_py.chat.formats.system_prompt import SystemPrompt
 from ailia_py.chat.formats.tool_call_json import ToolCallJson
 
@@ -19,6 +20,7 @@ __all__ = ["FORMATS", "ReplyFormat", "Turn", "pick_format"]
 FORMATS: tuple[type[ReplyFormat], ...] = (
     Gemma4,
     ToolCallJson,
+    SmolLm3,
     Llama3,
     MistralArgs,
     MistralList,

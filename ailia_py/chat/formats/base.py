@@ -29,6 +29,7 @@ class ReplyFormat(ABC):
     thought_label = ""  # follows a thought's opener, and is no part of the thought
     quote: str | None = None  # the token around raw strings
     markers_count_anywhere = False  # also with no tools set, and after content or inside a thought
+    tools_variable = "tools"  # what the template calls them
     typed_media = True  # whether images go to the template as typed parts, if it takes them
     result: tuple[str, str] | None = None  # the markers around a result that its media follow
 

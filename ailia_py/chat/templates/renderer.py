@@ -131,12 +131,12 @@ class Renderer:
     def _run(self, turns: list[Turn], tools: list[Any] | None, thinking: bool) -> str:
         return self._template.render(
             messages=turns,
-            tools=tools or self._no_tools,
             documents=None,
             add_generation_prompt=True,
             enable_thinking=thinking,
             bos_token=self._bos,
             eos_token=self._eos,
+            **{self._format.tools_variable: tools or self._no_tools},
         )
 
     def _try(self, *turns: tuple[str, Any]) -> str:
