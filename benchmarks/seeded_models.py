@@ -1,4 +1,4 @@
-"""Gemma 4 files of real shapes and seeded weights. They time like real ones, and talk nonsense."""
+"""Files of real shapes and seeded weights. They time like real ones, and talk nonsense."""
 
 import math
 import zlib
@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 from ailia_kernels import FORMATS, Packed, reference
+from ailia_loaders.convert.file_types import FILE_TYPES, choose_types
 from ailia_loaders.convert.writer import TensorSource, write_gguf
 
 Tensors = dict[str, tuple[tuple[int, ...], Type]]
@@ -144,6 +145,52 @@ def projector_layout(shape: Shape) -> Layout:
     return metadata, _named(tensors) | limits
 
 
+def qwen35_layout(depth: int = 32, vocabulary: int = 248_320) -> Layout:
+    """Qwen 3.5 4B and its drafting block, in the types of a plain Q4_K_M."""
+    width, mlp, channels, values = 2560, 9216, 8192, 4096
+    settings = {
+        "block_count": depth + 1,
+        "nextn_predict_layers": 1,
+        "context_length": 262_144,
+        "embedding_length": width,
+        "feed_forward_length": mlp,
+        "full_attention_interval": 4,
+        "attention.head_count": 16,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 256,
+        "attention.value_length": 256,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "rope.freq_base": 1e7,
+        "ssm.conv_kernel": 4,
+        "ssm.group_count": 16,
+        "ssm.time_step_rank": 32,
+        "ssm.state_size": 128,
+        "ssm.inner_size": values,
+    }
+    Shapes = dict[str, tuple[int, ...]]
+    common: Shapes = {"attn_norm": (width,), "post_attention_norm": (width,)}
+    common |= {"ffn_gate": (mlp, width), "ffn_up": (mlp, width), "ffn_down": (width, mlp)}
+    attention = common | {"attn_q": (8192, width), "attn_k": (1024, width), "attn_v": (1024, width)}
+    attention |= {"attn_q_norm": (256,), "attn_k_norm": (256,), "attn_output": (width, 4096)}
+    delta_net = common | {"attn_qkv": (channels, width), "attn_gate": (values, width)}
+    delta_net |= {"ssm_beta": (32, width), "ssm_alpha": (32, width), "ssm_conv1d": (channels, 4)}
+    delta_net |= {"ssm_norm": (128,), "ssm_out": (width, values)}
+    drafting = attention | {"nextn.eh_proj": (width, 2 * width)}
+    drafting |= {f"nextn.{name}norm": (width,) for name in ("e", "h", "shared_head_")}
+    shapes: Shapes = {"token_embd.weight": (vocabulary, width), "output_norm.weight": (width,)}
+    for i in range(depth + 1):
+        block = drafting if i == depth else delta_net if (i + 1) % 4 else attention
+        shapes |= {f"blk.{i}.{name}.weight": size for name, size in block.items()}
+        if block is delta_net:
+            shapes |= {f"blk.{i}.ssm_a": (32,), f"blk.{i}.ssm_dt.bias": (32,)}
+    types = choose_types(shapes, FILE_TYPES["Q4_K_M"])
+    metadata = {"general.architecture": "qwen35", **_vocabulary(vocabulary)}
+    metadata |= {f"qwen35.{key}": value for key, value in settings.items()}
+    return metadata, {name: (size, types[name]) for name, size in shapes.items()}
+
+
 def write(path: Path, layout: Layout) -> Path:
     metadata, tensors = layout
     sources = {
@@ -187,6 +234,8 @@ def _pieces(name: str, size: tuple[int, ...], type: Type) -> Iterator[torch.Tens
         yield (torch.randn(size, generator=generator) * math.prod(size[1:]) ** -0.5).bfloat16()
     elif name.endswith(("_min", "_max")):
         yield torch.full(size, 8.0 if name.endswith("_max") else -8.0)
+    elif name.endswith("ssm_a"):  # heads that remember from one token to hundreds
+        yield -torch.logspace(-2.5, 0.5, size[0])
     elif name.startswith("rope_freqs"):
         yield torch.where(torch.arange(size[0]) < size[0] // 4, 1.0, 1e30)
     else:  # attention is unscaled, so the keys' norm is small, as in the real files
