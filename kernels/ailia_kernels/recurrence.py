@@ -35,12 +35,23 @@ class StateRows(NamedTuple):
     before: Tensor  # the row with the state of the token's sequence before the step
     after: Tensor  # the row for the state after the token, or `UNREAD_ROW`
 
+    def check(self, shape: tuple[int, ...]) -> None:
+        """Raise ValueError unless a kernel may take each state for float32 of this shape."""
+        row = self.states[0]
+        if row.shape != shape or row.dtype != torch.float32 or not row.is_contiguous():
+            raise ValueError(f"a state must be contiguous float32 {shape}, not {tuple(row.shape)}")
+
 
 class Decay(NamedTuple):
     """At each token a head's state is multiplied by exp(rate * softplus(alpha + bias))."""
 
     rate: Tensor  # [value heads], negative
     bias: Tensor | None
+
+    def suits(self, betas: Tensor, alphas: Tensor) -> bool:
+        """Whether nothing is broadcast, which kernels do not do."""
+        shapes = [x.shape for x in self if x is not None]
+        return alphas.shape == betas.shape and all(shape == betas.shape[1:] for shape in shapes)
 
 
 def convolve(windows: Tensor, weight: Tensor, silu: bool) -> Tensor:

@@ -13,12 +13,13 @@ pytest.importorskip("triton")
 import seeded_models
 
 from ailia_kernels import FORMATS, LayerCache, Norm, Rotation, Scoring, ops, reference
-from ailia_kernels.cuda import attention, launch, products
+from ailia_kernels.cuda import attention, launch, products, recurrence
 from ailia_kernels.selfcheck import EXACT, HALF, Operands, compare, last_places, moved
 from ailia_py import load_model
 from ailia_py.chat import Prompt
 from ailia_py.engine import Engine, Sampling
 from support.interpreter import interpret, use_backend
+from support.recurrence import conv_error, delta_error
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -277,3 +278,17 @@ def test_triton_sampling_of_ties_and_of_logits_that_are_not_numbers():
     arguments = logits, torch.tensor(rows, dtype=torch.float64)
     assert ops.sample(*moved(arguments, DEVICE)).tolist() == [0, 3, -1, -1, -1]
     assert reference.sample(*arguments)[2:].tolist() == [-1] * 3
+
+
+@pytest.mark.parametrize(("runs", "padding", "taps"), [([1], 0, 2), ([2, 1, 6], 2, 4)])
+def test_triton_convolution(runs, padding, taps):
+    assert conv_error(ops.causal_conv, runs, padding, taps, 600, DEVICE) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("runs", "padding", "size", "alike"),
+    [([1, 4], 2, 24, False), ([1, 40], 0, 40, True), ([15, 16, 17], 1, 8, False)],
+)
+def test_triton_delta_rule(runs, padding, size, alike, monkeypatch):
+    monkeypatch.setattr(recurrence, "_MOST_SIDE_BY_SIDE", 2)
+    assert delta_error(ops.delta_rule, runs, padding, size, alike, DEVICE) < 1e-5

@@ -178,10 +178,7 @@ def scan_states(
 
 def _row_arguments(rows: StateRows, shape: tuple[int, ...]) -> tuple[Tensor | int, ...]:
     states = rows.states
-    if states.shape[1:] != shape or states.dtype != torch.float32 or not states[0].is_contiguous():
-        raise ValueError(
-            f"states must be contiguous float32 {shape}, not {tuple(states.shape[1:])}"
-        )
+    rows.check(shape)
     for indices in rows[2:]:
         check_indices("rows of state", indices, len(states))
     return states, *(column.long().contiguous() for column in rows[1:]), states.stride(0)
@@ -207,10 +204,7 @@ def delta_rule(
     heads: Tensor, betas: Tensor, alphas: Tensor, decay: Decay, rows: StateRows
 ) -> Tensor:
     (tokens, count, size), value_heads = heads.shape, betas.shape[1]
-    alike = alphas.shape == betas.shape and all(
-        x is None or x.shape == (value_heads,) for x in decay
-    )
-    if size % LANES or size > _LARGEST_HEAD or not alike:
+    if size % LANES or size > _LARGEST_HEAD or not decay.suits(betas, alphas):
         return recurrence.delta_rule(heads, betas, alphas, decay, rows)
     key_heads, dense = (count - value_heads) // 2, _dense(heads)
     scaled, gates = empty(key_heads, tokens, 2, size), empty(value_heads, tokens, 2)

@@ -5,6 +5,7 @@ from .experts import mix_experts, route
 from .graph import capture, captured_shape, forbid_capture
 from .heads import rotate_and_store
 from .products import capped_project, gate_values, gated_project, project
+from .recurrence import causal_conv, delta_rule
 from .rows import add_norm, lookup, rms_norm
 from .sampling import sample
 
@@ -14,6 +15,8 @@ __all__ = [
     "capped_project",
     "capture",
     "captured_shape",
+    "causal_conv",
+    "delta_rule",
     "forbid_capture",
     "gate_values",
     "gated_project",
