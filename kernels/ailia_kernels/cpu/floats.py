@@ -106,9 +106,10 @@ def place_heads(
     heads: Value,
     *,
     size: int,
+    pairs: int,
     interleaved: bool,
 ) -> None:
-    """Normalize and rotate heads, and write them in order or, given slots, into a cache."""
+    """Normalize heads, turn their first `pairs`, and write them in order or into a cache."""
     for index in k.loop(*k.share(tokens * heads)):
         token, head = index // heads, index % heads
         source = _Normalized(x + index * size, size, weight, eps)
@@ -116,11 +117,11 @@ def place_heads(
         if slots is not None and positions is not None:
             row = slots[token], head, positions[token]
             target = out + cache_offset(block_table, capacity, heads, *row, size)
-        for i in k.loop(0, size // 2, LANES):
-            first, second = (2 * i, 2 * i + LANES) if interleaved else (i, i + size // 2)
+        for i in k.loop(0, pairs, LANES):
+            first, second = (2 * i, 2 * i + LANES) if interleaved else (i, i + pairs)
             a, b = source.load(first), source.load(second)
             if cos is not None and sin is not None:
-                c, s = cos.load(token * (size // 2) + i), sin.load(token * (size // 2) + i)
+                c, s = cos.load(token * pairs + i), sin.load(token * pairs + i)
                 if interleaved:
                     a, b = a.pick(range(0, 2 * LANES, 2), b), a.pick(range(1, 2 * LANES, 2), b)
                 a, b = a * c - b * s, b * c + a * s
@@ -129,6 +130,8 @@ def place_heads(
                     a, b = a.pick(order[:LANES], b), a.pick(order[LANES:], b)
             target.store(first, a)
             target.store(second, b)
+        for i in k.loop(2 * pairs, size, LANES):
+            target.store(i, source.load(i))
 
 
 @Kernel

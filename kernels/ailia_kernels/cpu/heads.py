@@ -39,10 +39,10 @@ def rotate_and_store(
     check_indices("slots", places.slots, slots)
     check_indices("positions", places.positions, capacity)
     angles: tuple[Tensor | None, ...] = rotation.cos.contiguous(), rotation.sin.contiguous()
-    if 2 * rotation.cos.shape[-1] != size:  # the kernel turns whole heads only
+    if (pairs := rotation.cos.shape[-1]) % LANES or 2 * pairs > size:  # not in whole vectors
         heads = [reference.rms_norm(x, norm) for x, norm in zip(heads, norms, strict=True)]
         heads = [reference.rotate(x, rotation) for x in heads[:2]] + heads[2:]
-        norms, angles = [None] * len(heads), (None, None)
+        norms, angles, pairs = [None] * len(heads), (None, None), 0
     queries, rows = empty(*heads[0].shape), (*places[:2], cache.block_table)
     targets = [
         (*angles, queries, None, None, None),
@@ -55,6 +55,7 @@ def rotate_and_store(
             *(x.contiguous(), *norm_arguments(norm, size), *target),
             *(capacity, tokens, x.shape[1]),
             size=size,
+            pairs=pairs,
             interleaved=rotation.interleaved,
         )._replace(independent=index > 0)
         for index, (x, norm, target) in enumerate(zip(heads, norms, targets, strict=False))
