@@ -1,13 +1,24 @@
 """Reads a tensor that stacks several layers' rows as if the file held each layer alone."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from ailia_loaders.gguf.file import TensorInfo
 
-__all__ = ["QKV", "split_rows"]
+__all__ = ["held_apart", "split_rows"]
 
-QKV = ("attn_q", "attn_k", "attn_v")  # in the order of their rows in `attn_qkv`
+# Each stack's layers, in the order of their rows.
+_STACKS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+
+
+def held_apart(fused: str, layers: Container[str]) -> list[str]:
+    """Those of a model's `layers` that a file's layer `fused` stacks; none if it is no stack."""
+    block, _, role = fused.rpartition(".")
+    return [name for part in _STACKS.get(role, ()) if (name := f"{block}.{part}") in layers]
 
 
 def split_rows(

@@ -10,7 +10,7 @@ from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 from ailia_py.models import Decoder
-from ailia_py.models.fused import QKV
+from ailia_py.models.fused import held_apart
 from ailia_py.models.weights import Weights
 
 from .factor_pairs import Pairs, pair_up
@@ -50,12 +50,12 @@ def read(model: Decoder, path: Path) -> dict[str, Factors]:
 
 
 def _unfused(model: Decoder, path: Path, pairs: Pairs) -> Pairs:
-    """A change to `attn_qkv` is one to each of its layers, where the model holds them apart."""
+    """A change to a stack, such as `attn_qkv`, is one to each layer that the model holds apart."""
     layers, pairs = linear_layers(model), dict(pairs)
-    for name in [name for name in pairs if name.endswith(".attn_qkv") and name not in layers]:
-        parts = [part for role in QKV if (part := name.replace("attn_qkv", role)) in layers]
+    for name in [name for name in pairs if name not in layers]:
+        parts = held_apart(name, layers)
         rows, (a, b) = [layers[part].out_features for part in parts], pairs[name]
-        if sum(rows) == len(b):  # or it is another model's, which the caller reports
+        if parts and sum(rows) == len(b):  # or it is another model's, which the caller reports
             if twice := pairs.keys() & parts:
                 raise BrokenFileError(f"{path} adapts both {name} and {min(twice)}")
             pairs |= {part: (a, each) for part, each in zip(parts, b.split(rows), strict=True)}

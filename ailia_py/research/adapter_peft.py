@@ -12,9 +12,11 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from ailia_loaders.convert.checkpoint import open_weights, read_json
+from ailia_loaders.convert.qwen35 import value_head_order
 from ailia_py.errors import BrokenFileError, FileAccessError, UnsupportedError
 from ailia_py.models import Decoder
 from ailia_py.models.rotary import Rotary
+from ailia_py.models.state import DeltaNetSizes
 
 from .factor_pairs import Pairs, pair_up
 from .frozen_copies import check_frozen_copy
@@ -51,6 +53,13 @@ _BY_ARCHITECTURE = {
         "shortconv.out_proj": "conv.out_proj",
     },
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
+}
+_DELTA_NET = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_out": "linear_attn.out_proj",
 }
 _OUTSIDE_BLOCKS = {"output": "lm_head", "per_layer_model_proj": "per_layer_model_projection"}
 _FROZEN_COPY = ".base_layer.weight"  # PEFT stores one beside an adapted head, and loads it again
@@ -100,6 +109,8 @@ def read(model: Decoder, config_path: Path, weights_path: Path) -> dict[str, Fac
 
     for key, weight in copies.items():
         name = our_name(key.removesuffix(_FROZEN_COPY))
+        for dimension in range(2) if weight.ndim == 2 else ():
+            weight = _reorder_value_heads(model, name, weight, dimension, to_gguf=True)
         weight = _reorder(model, name, weight, to_gguf=True) if weight.ndim == 2 else weight
         check_frozen_copy(model, name, weight, f"{weights_path}: {key}")
     factors = {}
@@ -107,7 +118,7 @@ def read(model: Decoder, config_path: Path, weights_path: Path) -> dict[str, Fac
         module, name = key.removeprefix(_ROOT), our_name(key)
         divisor = math.sqrt(len(a)) if config.get("use_rslora") else len(a)
         scale = _alpha(config_path, config, module) / divisor
-        factors[name] = Factors(a, _reorder(model, name, b, to_gguf=True), scale)
+        factors[name] = Factors(*_reordered(model, name, a, b, to_gguf=True), scale)
     return factors
 
 
@@ -118,7 +129,7 @@ def write(model: Decoder, folder: Path, pairs: Pairs, alpha: float, prefix: str)
             raise UnsupportedError(f"transformers has no linear layer that stands for {name}")
         module = theirs[name] if name == "output" else f"{prefix}.{theirs[name]}"
         ranks[module] = len(a)
-        for suffix, factor in zip(_SUFFIXES, (a, _reorder(model, name, b)), strict=True):
+        for suffix, factor in zip(_SUFFIXES, _reordered(model, name, a, b), strict=True):
             tensors[_ROOT + module + suffix] = factor.contiguous()
     rank = max(ranks.values())
     config = {
@@ -145,6 +156,7 @@ def _transformers_names(model: Decoder) -> dict[str, str]:
     """For each linear layer, its name within transformers' decoder."""
     layers, names = linear_layers(model), dict(_OUTSIDE_BLOCKS)
     roles = _IN_BLOCK | _BY_ARCHITECTURE.get(model.config.architecture, {})
+    roles |= _DELTA_NET if _delta_net(model) else {}
     for i in range(len(model.blk)):
         names |= {f"blk.{i}.{role}": f"layers.{i}.{theirs}" for role, theirs in roles.items()}
     return {name: theirs for name, theirs in names.items() if name in layers}
@@ -157,6 +169,28 @@ def _alpha(path: Path, config: dict[str, Any], module: str) -> float:
         return float(next(matching, config.get("lora_alpha", 8)))  # 8 is PEFT's default
     except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
         raise BrokenFileError(f"{path}: lora_alpha or alpha_pattern is invalid: {error}") from error
+
+
+def _reordered(
+    model: Decoder, name: str, a: Tensor, b: Tensor, to_gguf: bool = False
+) -> tuple[Tensor, Tensor]:
+    """A layer's factors, with its inputs and outputs in the other format's order."""
+    b = _reorder_value_heads(model, name, _reorder(model, name, b, to_gguf), 0, to_gguf)
+    return _reorder_value_heads(model, name, a, 1, to_gguf), b
+
+
+def _delta_net(model: Decoder) -> DeltaNetSizes | None:
+    return next((layer.delta_net for layer in model.config.layers if layer.delta_net), None)
+
+
+def _reorder_value_heads(
+    model: Decoder, name: str, matrix: Tensor, dimension: int, to_gguf: bool
+) -> Tensor:
+    sizes = _delta_net(model)
+    found = value_head_order(name.rpartition(".")[2], *sizes) if sizes else None
+    if found is None or (found[0], len(found[1])) != (dimension, matrix.shape[dimension]):
+        return matrix
+    return matrix.index_select(dimension, found[1] if to_gguf else found[1].argsort())
 
 
 def _reorder(model: Decoder, name: str, b: Tensor, to_gguf: bool = False) -> Tensor:

@@ -18,7 +18,7 @@ from ailia_loaders.convert.requantizing import typed_metadata
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder, load_model
-from ailia_py.models.fused import QKV, split_rows
+from ailia_py.models.fused import held_apart, split_rows
 from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear
 from ailia_py.models.lazy_list import LazyList
 from ailia_py.models.survey import is_foreign
@@ -130,13 +130,11 @@ def _save(
 
 
 def _as_held(model: Decoder, file: GGUFFile) -> dict[str, TensorInfo]:
-    """The file's tensors, with `attn_qkv` cut up where the model holds its layers apart."""
+    """The file's tensors, with a stack such as `attn_qkv` cut into the layers that it holds."""
     stored, layers = dict(file.tensors), linear_layers(model)
-    for block in (f"blk.{index}." for index in range(len(model.config.layers))):
-        fused = f"{block}attn_qkv"
-        if f"{fused}.weight" in stored and f"{block}attn_q" in layers:
-            rows = {block + n: layers[block + n].out_features for n in QKV if block + n in layers}
-            stored = {name: info for name, info in stored.items() if not name.startswith(fused)}
+    for fused in (name.removesuffix(".weight") for name in file.tensors):
+        if rows := {name: layers[name].out_features for name in held_apart(fused, layers)}:
+            stored = {n: info for n, info in stored.items() if not n.startswith(f"{fused}.")}
             stored |= split_rows(file.tensors, fused, rows)
     return stored
 
@@ -197,7 +195,8 @@ def _holders(model: Decoder, stored: dict[str, TensorInfo]) -> dict[str, list[_H
 def _parameter_names(model: Decoder, tensor: str) -> list[str]:
     """What the model may call a tensor's parts."""
     if stack := _EXPERTS.fullmatch(tensor):
-        experts = getattr(model.get_submodule(stack[1]), "experts", ())
+        block = getattr(model.blk, stack[1].removeprefix("blk."), None)  # no drafting block is held
+        experts = getattr(block, "experts", ())
         roles = stack[2].split("_")  # gate and up may share a stack, and then take turns
         return [
             f"{stack[1]}.experts.{i}.ffn_{r}.{stack[3]}" for i in range(len(experts)) for r in roles
