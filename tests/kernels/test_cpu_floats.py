@@ -110,8 +110,8 @@ def poisoned_cache(key_heads, size, dtype):
 
 @settings(max_examples=15)
 @given(
-    size=st.sampled_from([24, 64]),
-    pairs=st.sampled_from([12, 32]),
+    size=st.sampled_from([24, 64, 96]),
+    pairs=st.sampled_from([12, 16, 32]),
     interleaved=st.booleans(),
     normed=st.booleans(),
     dtype=st.sampled_from([torch.float32, torch.float16]),
