@@ -156,6 +156,17 @@ def test_triton_batch_and_encoder_kernels_compile_without_spills(e2b, encoders, 
     check_builds([e2b.verify, e2b.draft, *encoders], capability)
 
 
+def test_triton_codebooks_and_grids_compile():
+    """They have inline PTX, which the interpreter does not run."""
+    make = selfcheck.Operands()
+    operands = make.floats(1, 256), [make.matrix(Type.IQ3_XXS, 16, 256)]
+    with pytest.MonkeyPatch.context() as patch, fake_gpu(patch) as trace:
+        product = trace()
+        ops.project(*selfcheck.moved(operands, torch.device("cuda")))
+    assert product.launches
+    check_builds([product], 89)
+
+
 @pytest.mark.slow
 def test_triton_kernels_of_every_type_and_of_bfloat16_models_compile():
     gpu, kinds = torch.device("cuda"), (selfcheck._products, selfcheck._rows, selfcheck._heads)

@@ -75,9 +75,10 @@ def ragged_columns(type):
     return 3 * FORMATS[type].block_size if type in FORMATS else 75
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 19])
+@pytest.mark.parametrize(("tokens", "words"), [(1, 2), (3, 4), (19, 2)])
 @pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
-def test_triton_products(type, tokens):
+def test_triton_products(type, tokens, words, monkeypatch):
+    monkeypatch.setattr(products, "settings", lambda *key: launch.settings(*key) | {"WORDS": words})
     make, columns = Operands(), ragged_columns(type)
     x, weight = make.floats(tokens, columns), make.matrix(type, 21, columns)
     assert error("project", x, [weight], make.norm(columns)) < tolerance(tokens)

@@ -105,15 +105,15 @@ def test_any_number_of_threads_gives_the_same_result(monkeypatch, openmp):
     assert torch.equal(ops.project(x, [weight])[0], expected)
 
 
+ARM, X86 = "aarch64-linux-gnu", "x86_64-linux-gnu"
+TARGETS = [("arm-sdot", ARM), ("portable", ARM), ("avx-vnni", X86)]
+
+
 @pytest.mark.parametrize(
-    ("instructions", "triple"),
-    [
-        ("arm-sdot", "aarch64-linux-gnu"),
-        ("portable", "aarch64-linux-gnu"),
-        ("avx-vnni", "x86_64-linux-gnu"),
-    ],
+    ("instructions", "triple", "type"),
+    [*((*target, type) for target in TARGETS for type in FORMATS), ("avx512", X86, Type.IQ3_S)],
+    ids=lambda value: getattr(value, "name", value),
 )
-@each_type
 def test_products_compile_for_other_processors(instructions, triple, type):
     types = (torch.uint8, torch.uint8, torch.float32, int, int, int)
     constants = (("type", type), ("panel_rows", 1))
