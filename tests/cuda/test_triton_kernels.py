@@ -1,6 +1,7 @@
 """Each kernel against the reference: on a GPU, or as test_triton_interpreter.py runs this file."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -221,7 +222,8 @@ def write_llama(path):
     settings |= {"feed_forward_length": 256, "attention.layer_norm_rms_epsilon": 1e-5}
     settings |= {"attention.head_count": 4, "attention.head_count_kv": 1}
     kept |= {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in settings.items()}
-    del tensors["rope_freqs.weight"]
+    used = r"(token_embd|output_norm|blk\.0\.(attn_(norm|q|k|v|output)|ffn_\w+))\.weight"
+    tensors = {name: tensor for name, tensor in tensors.items() if re.fullmatch(used, name)}
     tensors["output.weight"] = (shape.vocabulary, shape.width), Type.Q6_K
     return seeded_models.write(path, (kept, tensors))
 

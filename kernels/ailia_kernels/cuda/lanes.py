@@ -151,7 +151,7 @@ class Index:
 
     def __divmod__(self, by: int) -> tuple["Index | int", "Index | int"]:
         """`by` is a power of two."""
-        high = [(factor // by, *rest) for factor, *rest in self.terms if factor % by == 0]
+        high = [(factor // by, lanes, n) for factor, lanes, n in self.terms if factor % by == 0]
         low = Index(tuple(term for term in self.terms if term[0] % by), self.constant % by)
         largest = low.constant + sum(factor * (count - 1) for factor, _, count in low.terms)
         if largest >= by:
