@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from ailia_py.chat import ChatFormat, parse_response_format
 from ailia_py.errors import ReplyParseError
+from support import constrained
 from support.chat import (
     JSON_MARKERS,
     byte_level,
@@ -25,6 +26,7 @@ from support.chat import (
     tool,
     user,
 )
+from support.constrained import calls_of, walk
 
 MARKERS = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]", "<|python_tag|>")
 TURNS = """{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ m.tool_call_id }}
@@ -54,21 +56,8 @@ def chat_of(name):
     return ChatFormat(byte_level(MARKERS), TEMPLATES[name])
 
 
-def reply_to(chat, text, tools=TOOLS, constrained=True, thinking=False, **options):
-    """Feeds a reply, every token of which the constraint must allow."""
-    prompt = prompt_for(chat, tools=tools, thinking=thinking)
-    parser, constraint = chat.parser(prompt), chat.constraint(prompt, **options)
-    for token in [*chat.tokenizer.encode(text), chat.tokenizer.eos_id]:
-        if constrained:
-            assert (mask := constraint.allowed()) is None or mask[token], parser.partial_reply()
-            constraint.accept(token)
-        parser.feed(token)
-    parser.finish()
-    return parser.reply()
-
-
-def calls_of(reply):
-    return [(each.name, json.loads(each.arguments)) for each in reply.tool_calls]
+def reply_to(chat, text, tools=TOOLS, **options):
+    return constrained.reply_to(chat, text, tools, **options)
 
 
 @pytest.mark.parametrize(
@@ -109,16 +98,8 @@ def test_any_arguments_come_back(name, arguments):
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("seed", range(5))
 def test_whatever_the_constraint_allows_is_a_valid_call(name, seed):
-    chat, draw = chat_of(name), random.Random(seed)
-    prompt = prompt_for(chat, tools=TOOLS)
-    parser = chat.parser(prompt)
-    constraint = chat.constraint(prompt, tool_choice="required", parallel_calls=name == "llama")
-    while (token := draw.choice(constraint.allowed().nonzero()).item()) not in (
-        chat.tokenizer.stop_ids
-    ):
-        constraint.accept(token)
-        parser.feed(token)
-    [(called, arguments)] = calls_of(parser.reply())
+    reply = walk(chat_of(name), TOOLS, random.Random(seed), parallel_calls=name == "llama")
+    [(called, arguments)] = calls_of(reply)
     jsonschema.validate(arguments, SCHEMAS[called])
 
 

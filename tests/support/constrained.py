@@ -5,14 +5,16 @@ import random
 from functools import cache
 
 from ailia_py.chat import ChatFormat, parse_response_format
-from support.chat import Q, byte_level, prompt_for, tiny_chat, tool
+from support.chat import JSON_MARKERS, Q, byte_level, prompt_for, tiny_chat, tool
 
 _TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}{{ tools | tojson }}"
 _TEMPLATES = {
     "llama": _TURNS + """{# <|start_header_id|>ipython '"parameters": ' #}""",
     "list": _TURNS + "{# [AVAILABLE_TOOLS] [TOOL_CALLS] #}",
     "args": _TURNS + "{# [AVAILABLE_TOOLS] [TOOL_CALLS] [ARGS] #}",
+    "xml": _TURNS + "{# <tool_call> <function= <parameter= #}{{ '<think>' if enable_thinking }}",
 }
+_MARKERS = {"xml": JSON_MARKERS}
 CALLS = {
     "gemma": "<|tool_call>call:f%s<tool_call|>",
     "json": '<tool_call>{"name": "f", "arguments": %s}</tool_call>',
@@ -20,6 +22,7 @@ CALLS = {
     "llama": '{"name": "f", "parameters": %s}',
     "list": '[TOOL_CALLS][{"name": "f", "arguments": %s}]',
     "args": "[TOOL_CALLS]f[ARGS]%s",
+    "xml": "<tool_call>\n<function=f>\n%s</function>\n</tool_call>",
     "answer": "%s",  # no call, but a response format
 }
 
@@ -27,7 +30,9 @@ CALLS = {
 @cache
 def chat_of(form):
     if form in _TEMPLATES:
-        return ChatFormat(byte_level(("[TOOL_CALLS]", "[ARGS]")), _TEMPLATES[form])
+        return ChatFormat(
+            byte_level(_MARKERS.get(form, ("[TOOL_CALLS]", "[ARGS]"))), _TEMPLATES[form]
+        )
     return tiny_chat("json" if form == "answer" else form)
 
 
@@ -40,6 +45,8 @@ def written(value, form, rng=None):
     blank = " " * (form != "gemma" and (rng is None or rng.random() < 0.5))
     if isinstance(value, dict):
         value = Pairs(rng.sample([*value.items()], len(value)) if rng else value.items())
+    if form == "xml" and isinstance(value, Pairs):
+        return "".join(_parameter(name, item, rng) for name, item in value)
     if isinstance(value, Pairs):
         key = str if form == "gemma" else lambda name: written(name, form, rng)
         members = (f"{key(name)}:{blank}{written(item, form, rng)}" for name, item in value)
@@ -53,11 +60,46 @@ def written(value, form, rng=None):
     return json.dumps(value)
 
 
+def _parameter(name, value, rng):
+    if not isinstance(value, str):
+        as_python = rng and rng.random() < 0.5 and (value is None or isinstance(value, bool))
+        value = str(value) if as_python else written(value, "json", rng)
+    return f"<parameter={name}>\n{value}\n</parameter>\n"
+
+
 def _escaped(character, rng):
     units = character.encode("utf-16-be").hex(" ", 2).split()
     ways = ["".join(rf"\u{case(unit)}" for unit in units) for case in (str.lower, str.upper)]
     plain = json.dumps(character, ensure_ascii=False)[1:-1]
     return rng.choice([*ways, plain, plain, plain.replace("/", r"\/")])
+
+
+def reply_to(chat, text, tools=None, constrained=True, thinking=False, **options):
+    """Feeds a reply, every token of which the constraint must allow."""
+    prompt = prompt_for(chat, tools=tools, thinking=thinking)
+    parser, constraint = chat.parser(prompt), chat.constraint(prompt, **options)
+    for token in [*chat.tokenizer.encode(text), chat.tokenizer.eos_id]:
+        if constrained:
+            assert (mask := constraint.allowed()) is None or mask[token], parser.partial_reply()
+            constraint.accept(token)
+        parser.feed(token)
+    parser.finish()
+    return parser.reply()
+
+
+def calls_of(reply):
+    return [(each.name, json.loads(each.arguments)) for each in reply.tool_calls]
+
+
+def walk(chat, tools, rng, parallel_calls=False, thinking=False):
+    """A reply that must call, of tokens drawn from those that the constraint allows."""
+    prompt = prompt_for(chat, tools=tools, thinking=thinking)
+    parser, constraint = chat.parser(prompt), chat.constraint(prompt, "required", parallel_calls)
+    stops = chat.tokenizer.stop_ids
+    while (token := rng.choice(constraint.allowed().nonzero()).item()) not in stops:
+        constraint.accept(token)
+        parser.feed(token)
+    return parser.reply()
 
 
 class Held:

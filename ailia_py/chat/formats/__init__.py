@@ -11,6 +11,7 @@ from ailia_py.chat.formats.mistral import MistralArgs, MistralList
 from ailia_py.chat.formats.smollm3 import SmolLm3
 from ailia_py.chat.formats.system_prompt import SystemPrompt
 from ailia_py.chat.formats.tool_call_json import ToolCallJson
+from ailia_py.chat.formats.tool_call_xml import ToolCallXml
 
 if TYPE_CHECKING:
     from ailia_loaders.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ __all__ = ["FORMATS", "ReplyFormat", "Turn", "pick_format"]
 
 FORMATS: tuple[type[ReplyFormat], ...] = (
     Gemma4,
+    ToolCallXml,
     ToolCallJson,
     SmolLm3,
     Llama3,

@@ -25,6 +25,7 @@ class ReplyFormat(ABC):
     other_openers: tuple[str, ...] = ()  # texts that the same stretch may follow
     inner_markers: tuple[str, ...] = ()  # tokens inside a call
     call_is_whole_reply = False  # one call at most, and none after content
+    call_ends_thought = False  # a call's opener counts inside a thought
     thought: tuple[str, str] | None = None
     thought_label = ""  # follows a thought's opener, and is no part of the thought
     quote: str | None = None  # the token around raw strings

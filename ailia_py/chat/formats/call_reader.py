@@ -13,7 +13,7 @@ from ailia_py.chat.events import CallArguments, CallStart, Event
 from ailia_py.chat.json_input import MAX_DEPTH
 from ailia_py.errors import ReplyParseError
 
-__all__ = ["CallReader", "Reading"]
+__all__ = ["CallReader", "Reading", "quoted", "scalar_json"]
 
 _T = TypeVar("_T")
 Reading = Generator[None, str, _T]
@@ -44,6 +44,9 @@ class CallReader:
     def take(self) -> Reading[str]:
         item, self._ahead = self._ahead, None
         return (yield) if item is None else item
+
+    def put_back(self, item: str) -> None:
+        self._ahead = item
 
     def peek(self) -> Reading[str]:
         """The next item that is not blank, left to be taken."""
@@ -94,12 +97,12 @@ class CallReader:
             yield from self._container(write, depth + 1)
         elif first in ('"', "'", self._quote):
             write('"')
-            yield from self._string(lambda piece: write(_quoted(piece)[1:-1]))
+            yield from self._string(lambda piece: write(quoted(piece)[1:-1]))
             write('"')
         elif not (word := (yield from self.until(",]}")).strip()):
             raise ReplyParseError(f"expected a value, found {first!r}")
         else:
-            write(word if _NUMBER.fullmatch(word) else _WORDS.get(word) or _quoted(word))
+            write(scalar_json(word))
 
     def _container(self, write: Callable[[str], None], depth: int) -> Reading[None]:
         if depth > MAX_DEPTH:
@@ -108,7 +111,7 @@ class CallReader:
         closer, comma = "}" if opener == "{" else "]", ""
         write(opener)
         while not (yield from self.skip(closer)):
-            write(comma + (_quoted((yield from self.key())) + ":" if opener == "{" else ""))
+            write(comma + (quoted((yield from self.key())) + ":" if opener == "{" else ""))
             yield from self.value(write, depth)
             comma = ","
             if (yield from self.peek()) != closer:
@@ -141,5 +144,10 @@ class CallReader:
         return bytes.fromhex(digits)
 
 
-def _quoted(text: str) -> str:
+def scalar_json(word: str) -> str:
+    """A number, or a constant of JSON or Python. Any other word is a string."""
+    return word if _NUMBER.fullmatch(word) else _WORDS.get(word) or quoted(word)
+
+
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

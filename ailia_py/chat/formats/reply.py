@@ -110,7 +110,8 @@ class ReplyParser:
                 found[opener] = "thought"
         if format.call_is_whole_reply and (self.has_content or self.call_count):
             return found
-        if format.markers_count_anywhere or (self._prompt.tools and self.state == "content"):
+        may_call = self.state == "content" or format.call_ends_thought
+        if format.markers_count_anywhere or (self._prompt.tools and may_call):
             found |= dict.fromkeys((format.call[0], *format.other_openers), "call")
         return found
 

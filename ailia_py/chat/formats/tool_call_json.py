@@ -54,7 +54,7 @@ class ToolCallJson(ReplyFormat):
 
     @staticmethod
     def fits(template: str, tokenizer: Tokenizer) -> bool:
-        writes_json = re.search(r'\\?"arguments\\?": ', template) and "<function=" not in template
+        writes_json = re.search(r'\\?"arguments\\?": ', template)
         return bool(writes_json) and all(
             word in template for word in ("<tool_call>", "tool_calls", "in tools")
         )

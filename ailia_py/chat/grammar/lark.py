@@ -5,7 +5,15 @@ import json
 import re
 from typing import Any
 
-__all__ = ["BLANKS", "can_start", "check_grammar", "json_rule", "literal", "parser_limits"]
+__all__ = [
+    "BLANKS",
+    "accepts",
+    "can_start",
+    "check_grammar",
+    "json_rule",
+    "literal",
+    "parser_limits",
+]
 
 BLANKS = r"/[ \n]{1,4}/?"  # bounded, or a model could write nothing else
 
@@ -44,11 +52,21 @@ def check_grammar(grammar: str) -> str:
 
 def can_start(grammar: str) -> bool:
     """Whether a grammar compiles, and allows a first byte: its first terminal matches something."""
+    matcher = _byte_matcher(grammar)
+    return any(matcher.compute_logit_bias()[:256]) and not matcher.is_error()
+
+
+def accepts(grammar: str, text: str) -> bool:
+    """Whether the text, whole, is one of a grammar's."""
+    matcher = _byte_matcher(grammar)
+    return bool(matcher.consume_tokens(list(text.encode())) and matcher.is_accepting())
+
+
+def _byte_matcher(grammar: str) -> Any:
     from llguidance import LLMatcher
 
     lark = LLMatcher.grammar_from_lark(grammar)
-    matcher = LLMatcher(_byte_vocabulary(), lark, log_level=0, limits=parser_limits())
-    return any(matcher.compute_logit_bias()[:256]) and not matcher.is_error()
+    return LLMatcher(_byte_vocabulary(), lark, log_level=0, limits=parser_limits())
 
 
 @functools.cache

@@ -6,6 +6,7 @@ in one order, and masks `\\u00fc` in a key, an enum or a pattern, even with its 
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from ailia_py.chat.grammar.characters import ANY, Characters, in_json
@@ -14,7 +15,7 @@ from ailia_py.chat.grammar.numbers import constant_number, number_rule
 from ailia_py.chat.grammar.pattern import PatternTerminals
 from ailia_py.chat.grammar.schema_keywords import Schema
 
-__all__ = ["JsonRules", "ValueRules"]
+__all__ = ["JsonRules", "ValueRules", "constant_object"]
 
 STATE_BITS = 64  # of a parametric rule, in which an object notes the keys that it has
 MAX_FREE_DEPTH = 32  # of a value that has no schema
@@ -113,19 +114,20 @@ class ValueRules(ABC):
         return f"({constant_number(value)})"
 
     def _constant_members(self, value: dict[str, Any]) -> str:
-        properties = {name: {"enum": [item]} for name, item in value.items()}
-        return self._members(
-            {"properties": properties, "required": list(value), "additionalProperties": False}
-        )
+        return self._members(constant_object(value))
 
     def _string(self, node: Schema) -> str:
+        return self._quoted(self._contents(node, self._spell))
+
+    def _contents(self, node: Schema, spell: Callable[[Characters], str]) -> str:
+        """The terminal for a string's characters."""
         least, most = node.get("minLength", 0), node.get("maxLength", "")
         terms = []
         if "pattern" in node:
-            terms.append(PatternTerminals(self._terminal, self._spell).search(node["pattern"]))
+            terms.append(PatternTerminals(self._terminal, spell).search(node["pattern"]))
         if not terms or least or most != "":
-            terms.append('""' if most == 0 else f"{self._spell(ANY)}{{{least},{most}}}")
-        return self._quoted(self._terminal(" & ".join(terms)))
+            terms.append('""' if most == 0 else f"{spell(ANY)}{{{least},{most}}}")
+        return self._terminal(" & ".join(terms))
 
     def _array(self, node: Schema) -> str:
         least, most = node.get("minItems", 0), node.get("maxItems")
@@ -146,10 +148,15 @@ class ValueRules(ABC):
         extra = ""
         if node["additionalProperties"] is not False:
             extra = f"{self._other_key(list(pairs))} {self._value(node['additionalProperties'])}"
-        if not pairs:
-            return self._rule(f'({extra} ({self.comma} {extra})*)? "}}"') if extra else '"}"'
+        return self._listing(pairs, set(node["required"]), extra, self.comma, '"}"')
 
-        wanted = set(node["required"])
+    def _listing(
+        self, pairs: dict[str, str], wanted: set[str], extra: str, comma: str, end: str
+    ) -> str:
+        """Some of `pairs` in any order, all those `wanted`, and `extra` ones; then `end`."""
+        if not pairs:
+            return self._rule(f"({extra} ({comma} {extra})*)? {end}") if extra else end
+
         required = [pair for name, pair in pairs.items() if name in wanted]
         optional = [pair for name, pair in pairs.items() if name not in wanted]
         steps, complete, has_room = _key_states(required, optional, extra, self._ordered)
@@ -158,10 +165,10 @@ class ValueRules(ABC):
             self._names[key] = name = f"o{len(self._names)}"
             members = (f"{pair} {name}_end::{step} %if {free}" for pair, step, free in steps)
             self.lines += [
-                f"{name}: {name}_member::0" + ("" if required else ' | "}"'),
+                f"{name}: {name}_member::0" + ("" if required else f" | {end}"),
                 f"{name}_member::_: " + " | ".join(members),
-                f"{name}_end::_: {self.comma} {name}_member::_ %if {has_room}",
-                f'  | "}}" %if {complete}',
+                f"{name}_end::_: {comma} {name}_member::_ %if {has_room}",
+                f"  | {end} %if {complete}",
             ]
         return self._names[key]
 
@@ -176,6 +183,13 @@ class ValueRules(ABC):
                 members = f'"{{" ({pair} ({comma} {pair})*)? "}}"'
                 self._free.append(self._rule(f"{scalar} | {array} | {members}"))
         return self._free[-1]
+
+
+def constant_object(value: dict[str, Any]) -> Schema:
+    """The reduced schema that only this object fits."""
+    properties = {name: {"enum": [item]} for name, item in value.items()}
+    closed = {"required": list(value), "additionalProperties": False}
+    return {"type": "object", "properties": properties} | closed
 
 
 def _key_states(
