@@ -13,6 +13,7 @@ from .decoder import Decoder
 from .dry_run import DryRun
 from .gemma2 import Gemma2
 from .gemma3 import Gemma3
+from .gemma3n import Gemma3n
 from .gemma4 import Gemma4
 from .granite import Granite
 from .lfm2 import Lfm2
@@ -43,6 +44,7 @@ __all__ = [
 ARCHITECTURES: dict[str, type[Decoder]] = {
     "gemma2": Gemma2,
     "gemma3": Gemma3,
+    "gemma3n": Gemma3n,
     "gemma4": Gemma4,
     "granite": Granite,
     "lfm2": Lfm2,

@@ -26,6 +26,8 @@ _OLLAMA_SCALES = "ffn_gate_inp.per_expert_scale"
 
 @keeps_old_keywords
 class Gemma4Block(nn.Module):
+    scales_output = True  # Gemma 3n's blocks do not
+
     def __init__(
         self,
         config: Config,
@@ -70,18 +72,13 @@ class Gemma4Block(nn.Module):
             self.inp_gate = weights.linear("inp_gate", (input_width, width))
             self.proj = weights.linear("proj", (width, input_width))
             self.post_norm = weights.rms_norm("post_norm", eps, width)
-        self.layer_output_scale = weights.parameter("layer_output_scale.weight", (1,))
+        if self.scales_output:
+            self.layer_output_scale = weights.parameter("layer_output_scale.weight", (1,))
 
     def forward(
         self, x: Tensor, context: ForwardContext, rotary: Rotary, layer_input: Tensor | None
     ) -> Tensor:
-        linears = [each for each in (self.attn_q, self.attn_k, self.attn_v) if each is not None]
-        qkv = project(context, x, linears, self.attn_norm)
-        if len(qkv) == 2:
-            qkv.append(qkv[1])
-        norms = self.attn_q_norm, self.attn_k_norm, self.attn_v_norm
-        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
-        [mixed] = project(context, mixed, [self.attn_output])
+        mixed = self.attend(x, context, rotary, self.attn_norm)
         x = add_norm(context, x, mixed, self.post_attention_norm)
 
         mlp = self.feed_forward(x, context)
@@ -93,6 +90,17 @@ class Gemma4Block(nn.Module):
             context, gate_values(context, x, self.inp_gate, layer_input, "gelu"), [self.proj]
         )
         return add_norm(context, x, extra, self.post_norm, self.layer_output_scale)
+
+    def attend(
+        self, x: Tensor, context: ForwardContext, rotary: Rotary, norm: nn.Module | None = None
+    ) -> Tensor:
+        linears = [each for each in (self.attn_q, self.attn_k, self.attn_v) if each is not None]
+        qkv = project(context, x, linears, norm)
+        if len(qkv) == 2:
+            qkv.append(qkv[1])
+        norms = self.attn_q_norm, self.attn_k_norm, self.attn_v_norm
+        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
+        return project(context, mixed, [self.attn_output])[0]
 
     def write_cache(self, x: Tensor, context: ForwardContext, step: Step, rotary: Rotary) -> None:
         """Only the keys and values, for rows whose output nobody needs."""
@@ -210,14 +218,7 @@ class Gemma4(Decoder):
         self.embedding_scale = config.width**0.5
         self.input_width = size = hparams.count("embedding_length_per_layer_input", 0)
         if size:
-            total = size * hparams.depth
-            self.per_layer_token_embd = weights.mapped_table(
-                "per_layer_token_embd", (config.vocabulary, total)
-            )
-            self.per_layer_model_proj = weights.linear(
-                "per_layer_model_proj", (total, config.width)
-            )
-            self.per_layer_proj_norm = weights.rms_norm("per_layer_proj_norm", config.eps, size)
+            self.build_layer_inputs(weights, config.vocabulary)
         has_experts = hparams.count("expert_count", 0) > 0
         block_type = partial(Gemma4ExpertBlock, hparams) if has_experts else Gemma4Block
         self.blk = nn.ModuleList(
@@ -226,6 +227,14 @@ class Gemma4(Decoder):
         )
         self.rotary, self.rotary_swa = read_rotaries(hparams, weights)
         ignore_towers(hparams, weights)
+
+    def build_layer_inputs(self, weights: Weights, tokens: int) -> None:
+        """Load what `layer_inputs` uses, with a table that has a row for so many `tokens`."""
+        config, size = self.config, self.input_width
+        total = size * len(config.layers)
+        self.per_layer_token_embd = weights.mapped_table("per_layer_token_embd", (tokens, total))
+        self.per_layer_model_proj = weights.linear("per_layer_model_proj", (total, config.width))
+        self.per_layer_proj_norm = weights.rms_norm("per_layer_proj_norm", config.eps, size)
 
     def layer_inputs(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
         """What each layer gets besides the stream: [layers, batch, tokens, input width]."""
@@ -245,7 +254,11 @@ class Gemma4(Decoder):
         return (inputs * 0.5**0.5).permute(2, 0, 1, 3)
 
     def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
-        inputs, blocks = self.layer_inputs(context, ids, x), list(self.placed_blocks(context))
+        return self.run_blocks(context, x, self.layer_inputs(context, ids, x))
+
+    def run_blocks(self, context: ForwardContext, x: Tensor, inputs: Tensor) -> Tensor:
+        """Once the last cache is written, only the rows that need logits go on."""
+        blocks = list(self.placed_blocks(context))
         last_writer = max(self.config.layer_states(context.layers), default=-1)
         for index, block, layer in blocks:
             rotary = self.rotary_swa if layer and layer.scoring.window else self.rotary

@@ -66,7 +66,8 @@ def _unfused(model: Decoder, path: Path, pairs: Pairs) -> Pairs:
 def write(model: Decoder, path: Path, pairs: Pairs, alpha: float) -> None:
     for name in pairs:
         tied = name == "output" and "output.weight" not in GGUFFile(model.path).tensors
-        if tied or not re.fullmatch(r"output|blk\.\d+\.(shortconv\.)?\w+", name):
+        skipped = name.endswith(".altup_router")  # llama.cpp would load it, and not apply it
+        if tied or skipped or not re.fullmatch(r"output|blk\.\d+\.(shortconv\.)?\w+", name):
             raise UnsupportedError(
                 f"a GGUF adapter cannot change this model's {name}; merge it with save_model"
             )

@@ -44,6 +44,13 @@ _IN_BLOCK = {
     "proj": "per_layer_projection",
 }
 _BY_ARCHITECTURE = {
+    "gemma3n": {
+        "altup_correct_coef": "altup.correction_coefs",
+        "altup_predict_coef": "altup.prediction_coefs",
+        "altup_router": "altup.modality_router",
+        "laurel_l": "laurel.linear_left",
+        "laurel_r": "laurel.linear_right",
+    },
     "lfm2": {
         "attn_output": "self_attn.out_proj",
         "ffn_gate": "feed_forward.w1",
@@ -62,6 +69,7 @@ _DELTA_NET = {
     "ssm_out": "linear_attn.out_proj",
 }
 _OUTSIDE_BLOCKS = {"output": "lm_head", "per_layer_model_proj": "per_layer_model_projection"}
+_LISTS = {"altup_proj": "altup_projections", "altup_unembd_proj": "altup_unembed_projections"}
 _FROZEN_COPY = ".base_layer.weight"  # PEFT stores one beside an adapted head, and loads it again
 # Settings that we apply, that the tensors repeat, or that only training reads. With any other
 # switched on, the adapter may be more than `scale * b @ a` on the unchanged model.
@@ -159,6 +167,8 @@ def _transformers_names(model: Decoder) -> dict[str, str]:
     roles |= _DELTA_NET if _delta_net(model) else {}
     for i in range(len(model.blk)):
         names |= {f"blk.{i}.{role}": f"layers.{i}.{theirs}" for role, theirs in roles.items()}
+    for ours, theirs in _LISTS.items():
+        names |= {f"{ours}.{i}": f"{theirs}.{i}" for i in range(len(getattr(model, ours, ())))}
     return {name: theirs for name, theirs in names.items() if name in layers}
 
 

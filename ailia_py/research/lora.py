@@ -1,6 +1,7 @@
 """Low-rank adapters around a model's linear layers, whose own weights stay as they are stored."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -21,6 +22,9 @@ __all__ = [
     "linear_layers",
     "lora_layers",
 ]
+
+# No adapter file has a place for one expert, and AltUp's matrices have a rank of 4 at most.
+_ON_REQUEST = re.compile(r"\.experts\.|\.altup_")
 
 
 class Factors(NamedTuple):
@@ -86,7 +90,7 @@ def attach_lora(
     """Put new adapters on the matching linear layers, and return the parameters to train.
 
     A target is a shell pattern for a layer's name or its last parts: `attn_q`, `blk.2?.ffn_*`.
-    The default is every layer in the blocks but the experts'.
+    The default is every layer in the blocks but the experts' and AltUp's.
     The change is scaled by `alpha / rank`, which is 1 by default, and starts at zero.
     `dropout` is the share of an adapter's inputs that are dropped after `model.train()`.
     """
@@ -127,8 +131,9 @@ def detach_lora(model: nn.Module) -> None:
 
 
 def _matching(layers: dict[str, Linear], targets: str | Iterable[str] | None) -> dict[str, Linear]:
-    if targets is None:  # no adapter file has a place for one expert
-        return _matching({n: each for n, each in layers.items() if ".experts." not in n}, "blk.*")
+    if targets is None:
+        usual = {name: each for name, each in layers.items() if not _ON_REQUEST.search(name)}
+        return _matching(usual, "blk.*")
     chosen: set[str] = set()
     for target in [targets] if isinstance(targets, str) else targets:
         found = {name for name in layers if fnmatchcase(f".{name}", f"*.{target}")}

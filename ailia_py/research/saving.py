@@ -201,6 +201,9 @@ def _parameter_names(model: Decoder, tensor: str) -> list[str]:
         return [
             f"{stack[1]}.experts.{i}.ffn_{r}.{stack[3]}" for i in range(len(experts)) for r in roles
         ]
+    name = tensor.removesuffix(".weight")
+    if isinstance(layers := getattr(model, name, None), nn.ModuleList):  # stacked in the file
+        return [f"{name}.{i}.weight" for i in range(len(layers))]
     for stored, held in _RENAMED.items():
         tensor = tensor.replace(stored, held)
     return [tensor, tensor.removesuffix(".weight")]

@@ -9,6 +9,7 @@ import gguf
 from ailia_loaders.convert import (
     gemma,
     gemma3_projector,
+    gemma3n,
     gemma4,
     gemma4_projector,
     gemma4_unified,
@@ -55,6 +56,8 @@ MODELS: dict[str, Converter] = {
     "gemma2": gemma.describe_gemma2,
     "gemma3": gemma.describe_gemma3,
     "gemma3_text": gemma.describe_gemma3,
+    "gemma3n": gemma3n.describe,
+    "gemma3n_text": gemma3n.describe,
     "gemma4": gemma4.describe,
     "gemma4_text": gemma4.describe,
     "gemma4_unified": gemma4.describe,

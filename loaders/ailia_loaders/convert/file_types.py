@@ -37,11 +37,12 @@ FILE_TYPES = {
 _ALIASES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 _FLOATS = (Type.F32, Type.F16, Type.BF16)
-# Convolutions, position tables, the audio encoder's first projection, and routers.
+# Convolutions, position tables, the audio encoder's first projection, routers, and AltUp's mixes.
 _ALWAYS_F32 = re.compile(
     r"v\.(patch|position)_embd\.|a\.(conv1d|input_projection)\."
-    r"|.*\.(conv_dw|shortconv\.conv|ssm_conv1d|ffn_gate_inp)\."
+    r"|.*\.(conv_dw|shortconv\.conv|ssm_conv1d|ffn_gate_inp|altup_\w+_coef)\."
 )
+_NEVER_QUANTIZED = re.compile(r"per_layer_model_proj|altup_|laurel_")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 # For rows that are no multiple of 256: a type with blocks of 32 and at least as many bits.
 _NARROW = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
@@ -71,7 +72,7 @@ def _exceptions(shapes: Shapes, file_type: FileType) -> dict[str, Type]:
     """The matrices that suffer most from rounding, with the wider types they get."""
     heads = ("output.weight",) if "output.weight" in shapes else _EMBEDDINGS
     types = dict.fromkeys(heads, Type.Q8_0 if file_type.base == Type.Q8_0 else Type.Q6_K)
-    types["per_layer_model_proj.weight"] = Type.BF16
+    types |= dict.fromkeys(filter(_NEVER_QUANTIZED.search, shapes), Type.BF16)
     if "mm.soft_emb_norm.weight" in shapes:  # Gemma 3 stores it transposed, so blocks would not do
         types["mm.input_projection.weight"] = Type.F16
 

@@ -10,7 +10,7 @@ from ailia_loaders.convert.vocabulary import read_gemma4_vocabulary
 from ailia_loaders.convert.writer import TensorSource
 from ailia_loaders.errors import UnsupportedError
 
-__all__ = ["describe"]
+__all__ = ["describe", "one_or_each"]
 
 _NEVER_TURNS = 1e30  # a divisor that brings a rotary frequency to nothing
 _ROUTER_SCALES = {"scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale"}
@@ -56,9 +56,9 @@ def describe(checkpoint: Checkpoint) -> Conversion:
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "embedding_length_per_layer_input": per_layer_width,
-        "feed_forward_length": _one_or_each(mlp_widths),
+        "feed_forward_length": one_or_each(mlp_widths),
         "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": _one_or_each(kv_heads),
+        "attention.head_count_kv": one_or_each(kv_heads),
         "attention.key_length": global_size,
         "attention.value_length": global_size,
         "attention.key_length_swa": sliding_size,
@@ -96,5 +96,5 @@ def _rope(config: Any, layer_type: str, rope_type: str) -> dict[str, Any]:
     return rope
 
 
-def _one_or_each(per_layer: list[int]) -> int | list[int]:
+def one_or_each(per_layer: list[int]) -> int | list[int]:
     return per_layer[0] if len(set(per_layer)) == 1 else per_layer
