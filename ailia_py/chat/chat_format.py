@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat.formats import ReplyFormat, pick_format
+from ailia_py.chat.formats.harmony import Harmony
 from ailia_py.chat.formats.reply import ReplyParser
 from ailia_py.chat.grammar.constraint import Constraint
 from ailia_py.chat.grammar.grammars import Grammars
+from ailia_py.chat.grammar.harmony_constraint import HarmonyConstraint
 from ailia_py.chat.json_input import checked_text
 from ailia_py.chat.messages import Message
 from ailia_py.chat.prompt import MEDIA_ID, Layout, PlacedMedia, Prompt
@@ -40,6 +42,7 @@ class ChatFormat:
         self.template = tokenizer.chat_template if template is None else template
         self.format: ReplyFormat = pick_format(self.template or "", tokenizer)
         self._grammars = Grammars(tokenizer, self.format)
+        self._constraint = HarmonyConstraint if isinstance(self.format, Harmony) else Constraint
         self._checked_tools: tuple[Tool, ...] = ()
         tool_use = tokenizer.chat_templates.get("tool_use") if template is None else None
         self._tool_use = ChatFormat(tokenizer, tool_use) if tool_use else None
@@ -156,7 +159,8 @@ class ChatFormat:
 
     def parser(self, prompt: Prompt) -> ReplyParser:
         """A new parser for one reply to `prompt`."""
-        return ReplyParser(self.tokenizer, self._for_tools(prompt.tools).format, prompt)
+        chat = self._for_tools(prompt.tools)
+        return chat._constraint.parser_type(self.tokenizer, chat.format, prompt)
 
     def constraint(
         self,
@@ -170,13 +174,14 @@ class ChatFormat:
         `tool_choice` is written as for OpenAI. Without `parallel_calls`, a reply has at most one
         call. `response_format` holds the answer to a JSON schema; give it to `prompt` as well.
         """
-        grammars = self._for_tools(prompt.tools)._grammars
+        chat = self._for_tools(prompt.tools)
+        make = partial(chat._constraint, chat._grammars, prompt)
         if not prompt.continued or response_format is None:
-            return Constraint(grammars, prompt, tool_choice, parallel_calls, response_format)
+            return make(tool_choice, parallel_calls, response_format)
         if tool_choice not in (None, "auto", "none"):
             raise InvalidInputError("tool_choice asks for a call, but a JSON answer is continued")
         # The answer has begun, so the grammar starts where its text ends.
-        constraint = Constraint(grammars, prompt, "none", parallel_calls, response_format)
+        constraint = make("none", parallel_calls, response_format)
         for token in self.tokenizer.encode_segments([(prompt.continued, False)]):
             if (allowed := constraint.allowed()) is not None and not allowed[token]:
                 raise InvalidInputError("the message to continue does not fit response_format")

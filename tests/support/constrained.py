@@ -7,14 +7,25 @@ from functools import cache
 from ailia_py.chat import ChatFormat, parse_response_format
 from support.chat import JSON_MARKERS, Q, byte_level, prompt_for, tiny_chat, tool
 
+HARMONY_MARKERS = tuple(
+    f"<|{word}|>" for word in ("start", "channel", "constrain", "message", "end", "call", "return")
+)
+HARMONY_TEMPLATE = """{% for m in messages %}
+{% if m.tool_calls %}{% set c = m.tool_calls[0].function %}
+{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>
+{%- endif %}<|start|>assistant to=functions.{{ c.name -}}
+<|message|>{{ c.arguments | tojson }}<|call|>
+{%- else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' -}}
+<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}<|start|>assistant"""
 _TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}{{ tools | tojson }}"
 _TEMPLATES = {
     "llama": _TURNS + """{# <|start_header_id|>ipython '"parameters": ' #}""",
     "list": _TURNS + "{# [AVAILABLE_TOOLS] [TOOL_CALLS] #}",
     "args": _TURNS + "{# [AVAILABLE_TOOLS] [TOOL_CALLS] [ARGS] #}",
     "xml": _TURNS + "{# <tool_call> <function= <parameter= #}{{ '<think>' if enable_thinking }}",
+    "harmony": "{{ tools | tojson }}" + HARMONY_TEMPLATE,
 }
-_MARKERS = {"xml": JSON_MARKERS}
+_MARKERS = {"xml": JSON_MARKERS, "harmony": HARMONY_MARKERS}
 CALLS = {
     "gemma": "<|tool_call>call:f%s<tool_call|>",
     "json": '<tool_call>{"name": "f", "arguments": %s}</tool_call>',
@@ -23,6 +34,7 @@ CALLS = {
     "list": '[TOOL_CALLS][{"name": "f", "arguments": %s}]',
     "args": "[TOOL_CALLS]f[ARGS]%s",
     "xml": "<tool_call>\n<function=f>\n%s</function>\n</tool_call>",
+    "harmony": " to=functions.f<|channel|>commentary json<|message|>%s",
     "answer": "%s",  # no call, but a response format
 }
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ailia_py.chat.formats.base import ReplyFormat, Turn
 from ailia_py.chat.formats.gemma4 import Gemma4
+from ailia_py.chat.formats.harmony import Harmony
 from ailia_py.chat.formats.llama3 import Llama3
 from ailia_py.chat.formats.mistral import MistralArgs, MistralList
 from ailia_py.chat.formats.smollm3 import SmolLm3
@@ -20,6 +21,7 @@ __all__ = ["FORMATS", "ReplyFormat", "Turn", "pick_format"]
 
 FORMATS: tuple[type[ReplyFormat], ...] = (
     Gemma4,
+    Harmony,
     ToolCallXml,
     ToolCallJson,
     SmolLm3,

@@ -14,7 +14,7 @@ from ailia_py.chat.tools import Tool
 if TYPE_CHECKING:
     from ailia_loaders.tokenizer import Tokenizer
 
-__all__ = ["ReplyFormat", "Turn"]
+__all__ = ["ReplyFormat", "Turn", "one_call_a_turn"]
 
 Turn = dict[str, Any]  # a message as a template sees it
 
@@ -72,3 +72,23 @@ class ReplyFormat(ABC):
     def symbol(self, marker: str) -> str:
         """A marker, in Lark."""
         return f"<[{self.marker_ids[marker]}]>" if marker in self.marker_ids else literal(marker)
+
+
+def one_call_a_turn(turns: list[Turn]) -> list[Turn]:
+    """For templates that show a turn's first call only: calls alternate with their results."""
+    adapted: list[Turn] = []
+    unanswered: dict[str, Turn] = {}
+    for turn in turns:
+        if turn["role"] == "tool":
+            if (asking := unanswered.pop(turn["tool_call_id"], None)) is not None:
+                adapted.append(asking)
+        else:
+            adapted += unanswered.values()
+            unanswered = {
+                call["id"]: ({"role": "assistant", "content": ""} if index else turn)
+                | {"tool_calls": [call]}
+                for index, call in enumerate(turn.get("tool_calls", ()))
+            }
+        if "tool_calls" not in turn:
+            adapted.append(turn)
+    return [*adapted, *unanswered.values()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ailia_py.chat.formats.base import Turn
+from ailia_py.chat.formats.base import Turn, one_call_a_turn
 from ailia_py.chat.formats.call_reader import CallReader, Reading
 from ailia_py.chat.formats.tool_call_json import ToolCallJson, named_rules, read_members
 from ailia_py.chat.templates.shield import Shield
@@ -30,20 +30,7 @@ class Llama3(ToolCallJson):
     def adapt(
         self, turns: list[Turn], tools: Sequence[Tool], shield: Shield
     ) -> tuple[list[Turn], list[Any]]:
-        """The template takes one call a turn, so parallel calls alternate with their results."""
-        adapted: list[Turn] = []
-        unanswered: dict[str, Turn] = {}
-        for turn in turns:
-            if turn["role"] == "tool":
-                if (asking := unanswered.pop(turn["tool_call_id"], None)) is not None:
-                    adapted.append(asking)
-            else:
-                adapted += unanswered.values()
-                calls = turn.get("tool_calls", ())
-                unanswered = {call["id"]: turn | {"tool_calls": [call]} for call in calls}
-            if "tool_calls" not in turn:
-                adapted.append(turn)
-        return super().adapt([*adapted, *unanswered.values()], tools, shield)
+        return super().adapt(one_call_a_turn(turns), tools, shield)
 
     def read_calls(self, reader: CallReader, tools: Sequence[Tool]) -> Reading[None]:
         reader.start_call(name := (yield from reader.text()))

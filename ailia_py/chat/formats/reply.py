@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ReplyParser", "State"]
 
-State = Literal["content", "thought", "call"]
+State = Literal["content", "thought", "call", "header"]  # Harmony alone has headers
 
 
 class ReplyParser:
@@ -86,7 +86,7 @@ class ReplyParser:
         """The reply so far; asking changes nothing. Its `to_json()` is ailia's response JSON."""
         if self.error:
             raise ReplyParseError(f"the reply has a tool call that cannot be read: {self.error}")
-        if self._started and self.state != "content":
+        if self._started and self.state in ("thought", "call"):
             what = "tool call" if self.state == "call" else "thought"
             raise ReplyParseError(f"the reply stops inside a {what}")
         return self.partial_reply()

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     import torch
     from llguidance import LLMatcher
 
-__all__ = ["Constraint"]
+__all__ = ["STOP", "Constraint"]
 
-_STOP = 'start: ""'
+STOP = 'start: ""'
 
 
 class Constraint:
@@ -30,6 +30,8 @@ class Constraint:
 
     Free text and thoughts have none. There, only a marker that may not come is masked out.
     """
+
+    parser_type: type[ReplyParser] = ReplyParser
 
     def __init__(
         self,
@@ -45,9 +47,9 @@ class Constraint:
         self._several = parallel_calls and not only_one
         self._answer = response_format
         self._idle = not prompt.tools and response_format is None
-        self._parser = ReplyParser(grammars.tokenizer, grammars.format, prompt)
+        self._parser = self.parser_type(grammars.tokenizer, grammars.format, prompt)
         self._bans: dict[tuple[Any, ...], list[int]] = {}
-        self._matcher = self._start(self._parser.state)
+        self._matcher = None if self._idle else self._start(self._parser.state)
 
     def allowed(self) -> torch.Tensor | None:
         """Which tokens may come next, as booleans on the CPU; None when all may."""
@@ -105,19 +107,24 @@ class Constraint:
         if state == "thought":
             return None
         if parser.call_count and not self._several:
-            return _STOP
+            return STOP
         if not self._required and self._answer is None:
             return None
         options = [format.symbol(format.call[0])] if self._tools else []
         if parser.call_count:
-            return f"start: ({BLANKS} {options[0]})?" if options else _STOP
+            return f"start: ({BLANKS} {options[0]})?" if options else STOP
         if format.thought and self._prompt.thinking and not parser.has_thought:
             options.append(format.symbol(format.thought[0]))
         if self._required or self._answer is None:
             return f"start: {BLANKS} ({' | '.join(options)})"
+        return self._answer_grammar(options)
+
+    def _answer_grammar(self, options: list[str]) -> str:
+        """The formatted answer, or one of the other `options`."""
+        assert self._answer is not None
         choices = " | ".join([*options, "answer"])
         # Where a key opens a call, a blank before the colon lets an answer begin with that key.
-        ambiguous = format.call_is_whole_reply and self._prompt.tools
+        ambiguous = self._format.call_is_whole_reply and self._prompt.tools
         rules = JsonRules(self._answer.ordered, "/ ?: ?/" if ambiguous else "/: ?/")
         answer = f"answer: {rules.value(self._answer.enforced)}"
         return "\n".join([f"start: {BLANKS} ({choices})", answer, *rules.lines])

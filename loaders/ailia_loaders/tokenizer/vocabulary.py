@@ -88,6 +88,8 @@ class Vocabulary:
         ]
         self.types[spelled] = TokenType.CONTROL
         self.stop_ids = named.union(spelled)
+        if "<|return|>" in self.ids and "<|call|>" in self.ids:  # Harmony: a reply goes on after it
+            self.stop_ids -= {self.ids.get("<|end|>")}
         self.suppressed_ids = listed("ggml.suppress_tokens")  # never sampled
         # The options of transformers' added tokens. Only our converter writes these keys.
         self.lstrip, self.rstrip, self.single_word = (
