@@ -39,6 +39,8 @@ def hold(hub, stems):
         ("model-imatrix-Q4_K_M imatrix", ":Q4_K_M", "model-imatrix-Q4_K_M"),
         ("m-imatrix-Q4_K_M m-Q4_K_M", ":Q4_K_M", "m-Q4_K_M"),
         ("imatrix-m-BF16 m-BF16", ":BF16", "m-BF16"),
+        ("m-F16 m-F16-Q4_K_M", ":F16", "m-F16"),
+        ("m-qat-q4_0-Q4_0 m-qat-q4_0-Q8_0", ":Q4_0", "m-qat-q4_0-Q4_0"),
         ("old/m-Q4_0 m-Q8_0", ":M-q4_0.gguf", "old/m-Q4_0"),
     ],
 )
@@ -54,6 +56,7 @@ def test_the_model_among_its_companions(hub, stems, suffix, chosen):
         ("m-Q4_K_M mmproj-Q8_0", ":Q8_0", "no Q8_0 files"),
         ("mtp-m-Q4_K_M mmproj-F16", "", "neither a GGUF model.*only mmproj-F16.gguf, mtp-m"),
         ("one-Q5_K_M other-Q6_K", "", "no Q4_K_M files.*one-Q5_K_M.gguf, other"),
+        ("m-bf16-Q4_K_M", ":BF16", "no BF16 files"),
         ("a/m-Q4_K_M b/m-Q4_K_M", "", "2 Q4_K_M files"),
         ("m-Q4_K_M-00002-of-00002", "", "lacks the part m-Q4_K_M-00001"),
     ],
@@ -163,3 +166,11 @@ def test_a_revision_and_the_main_branch_do_not_mix(hub, monkeypatch):
     for is_offline in False, True:
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
         assert {at: resolve_model(REPOSITORY + at).read_text() for at in contents} == contents
+
+
+@pytest.mark.parametrize("name", ["m-1.5b", "m-7b", "m-7b-it"])
+def test_each_model_of_a_repository_gets_its_own_projector(hub, name):
+    hold(hub, "m-1.5b-Q4_0 m-7b-Q4_0 m-7b-it-Q4_0")
+    hub.hold(*hub.files, *(f"mmproj-{each.replace('Q4_0', 'F16')}" for each in hub.files))
+    found = find_projector(f"{REPOSITORY}:{name}-Q4_0.gguf")
+    assert found.read_text() == f"mmproj-{name}-F16.gguf"

@@ -24,6 +24,7 @@ _DRAFTER = re.compile(r"(?i)(^|/)(mtp|dflash|eagle3|dspark)[-/]")
 _DRAFTER_WORD = re.compile(r"(?i)(?<![a-z0-9])(mtp|dflash|eagle3|dspark|assistant|draft)(?![a-z])")
 _QUANTIZED = re.compile(r"(?i)(?<![a-z0-9])([it]?q[1-8]_|mxfp4|nvfp4)")
 _TYPE_ONWARDS = re.compile(r"(?i)(?<![a-z0-9])((ud-)?[it]?q[1-8]_|b?fp?(16|32)|(mx|nv)fp4).*")
+_FLOAT = re.compile(r"(?i)b?fp?(16|32)")
 _VARIANTS = ("UD", "imatrix")  # other mixes, under the plain one's type
 
 
@@ -79,6 +80,9 @@ def assistants(names: list[str]) -> list[str]:
 def of_type(names: list[str], type: str) -> list[str]:
     """The plainest of those in `type`. A model that is there both whole and split counts once."""
     found = [name for name in names if _mentions(name, type)]
+    if _FLOAT.fullmatch(type):
+        found = [name for name in found if not _is_quantized_from(name, type)]
+    found = _lowest(found, lambda name: _is_quantized_from(name, type))
     found = _lowest(found, lambda name: sum(_mentions(name, word) for word in _VARIANTS))
     whole = {PurePosixPath(name).name for name in found if not SPLIT_SUFFIX.search(name)}
     return [
@@ -90,13 +94,23 @@ def of_type(names: list[str], type: str) -> list[str]:
 
 
 def best_projector(names: list[str], model: str) -> str | None:
-    """The projector in the folder of `model`, or in the nearest above; then by its type."""
-    folders = PurePosixPath(model).parents
+    """The projector in the folder of `model`, or in the nearest above; then by name and type."""
+    folders, own = PurePosixPath(model).parents, _words(model)
+    titles = [_words(name) for name in models(names)]
+    # Only words that some of the models lack can tell whose a projector is.
+    foreign = {word for words in titles for word in words - own}
+    telling = {word for words in titles for word in own - words}
 
-    def rank(name: str) -> tuple[int, list[bool]]:
+    def rank(name: str) -> tuple[int, int, int, list[bool]]:
         folder = PurePosixPath(name).parent
         distance = folders.index(folder) if folder in folders else len(folders)
-        return distance, [not _mentions(name, type) for type in _PROJECTOR_TYPES]
+        words = _words(name)
+        return (
+            distance,
+            len(words & foreign),
+            -len(words & telling),
+            [not _mentions(name, type) for type in _PROJECTOR_TYPES],
+        )
 
     return min(filter(is_projector, names), key=rank, default=None)
 
@@ -108,6 +122,18 @@ def _networks(names: list[str]) -> list[str]:
         for name in names
         if not is_projector(name) and ("imatrix" not in name.lower() or _QUANTIZED.search(name))
     ]
+
+
+def _is_quantized_from(name: str, type: str) -> bool:
+    """`m-bf16-Q4_K_M.gguf` has the name of the checkpoint that it was made from, then its type."""
+    _, found, rest = PurePosixPath(name).name.lower().rpartition(type.lower())
+    return bool(found and _QUANTIZED.search(rest))
+
+
+def _words(name: str) -> set[str]:
+    """Those that may say which model a file belongs to."""
+    words = re.findall(r"\d+(?:\.\d+)?[a-z]*|[a-z]+\d*", title(name))
+    return set(words) - {"mmproj", "model"}
 
 
 def _lowest(names: list[str], score: Callable[[str], int]) -> list[str]:
