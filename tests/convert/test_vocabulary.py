@@ -136,11 +136,11 @@ def train_sentencepiece(folder, **options):
     (folder / "tokenizer_config.json").unlink()
     (folder / "tokenizer.json").unlink()
     plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    plain["model_type"] = "bpe"
     with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(CORPUS.splitlines()),
             model_writer=file,
-            model_type="bpe",
             vocab_size=500,
             byte_fallback=True,
             minloglevel=2,
@@ -163,6 +163,14 @@ def test_a_sentencepiece_normalizer_is_refused(copy_of, options):
     folder = copy_of(tiny_llama())
     train_sentencepiece(folder, **options)
     with pytest.raises(UnsupportedError, match=r"tokenizer\.model normalizes text"):
+        read_vocabulary(Checkpoint(folder))
+
+
+@pytest.mark.parametrize("kind", ["unigram", "char"])
+def test_a_sentencepiece_model_that_does_not_merge_is_refused(copy_of, kind):
+    folder = copy_of(tiny_llama())
+    train_sentencepiece(folder, model_type=kind, hard_vocab_limit=False)
+    with pytest.raises(UnsupportedError, match="only BPE"):
         read_vocabulary(Checkpoint(folder))
 
 

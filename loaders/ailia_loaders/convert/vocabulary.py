@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,6 +131,10 @@ def _read_sentencepiece_model(checkpoint: Checkpoint) -> _Vocabulary:
         model = SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError) as error:
         raise BrokenFileError(f"{path} is not a SentencePiece model: {error}") from error
+    if not _is_bpe(model):
+        raise UnsupportedError(
+            f"{path} is a unigram, word or character model; only BPE can be converted"
+        )
     if model.normalize(_UNTIDY).removeprefix("▁") != _UNTIDY.replace(" ", "▁"):
         raise UnsupportedError(f"{path} normalizes text, which a SentencePiece GGUF cannot express")
     kinds = {
@@ -156,6 +161,20 @@ def _read_sentencepiece_model(checkpoint: Checkpoint) -> _Vocabulary:
     settings = {"model": "llama", "pre": "default", "add_bos_token": True}
     settings["add_space_prefix"] = prefix and config.get("add_prefix_space") is not False
     return _Vocabulary(tokens, settings)
+
+
+def _is_bpe(model: Any) -> bool:
+    """The library does not tell the kind. Unigram and BPE can sample; only unigram ranks splits."""
+
+    def can(method: Callable[..., object], **options: Any) -> bool:
+        try:
+            method("a", **options)
+        except RuntimeError:
+            return False
+        return True
+
+    samples = can(model.encode, enable_sampling=True, nbest_size=-1, alpha=0.1)
+    return samples and not can(model.nbest_encode, nbest_size=2)
 
 
 def _metadata(checkpoint: Checkpoint, vocabulary: _Vocabulary) -> dict[str, Any]:
