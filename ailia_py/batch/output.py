@@ -15,6 +15,7 @@ from ailia_loaders.convert.writer import replacing
 from ailia_py.errors import FileAccessError, InvalidInputError, StateError
 
 from .answering import Result
+from .fingerprint import may_continue
 from .lines import ID_PREFIX, Line, read_lines, texts_of
 
 __all__ = ["Batch"]
@@ -159,9 +160,9 @@ class Batch:
         name, fingerprint = body["model"], body.get(_FINGERPRINT)
         if not (fingerprint and self._fingerprint):
             return None if name == self._model else f"{name}, not by {self._model}"
-        if fingerprint == self._fingerprint:
+        if may_continue(fingerprint, self._fingerprint):
             return None
-        return f"{name}, with other weights, metadata or adapter than this {self._model} has"
+        return f"{name}, with other weights, metadata, adapter, chat template or projector"
 
     def _remove(self, numbers: set[int]) -> None:
         """The output is replaced whole, so a kill loses no answer."""

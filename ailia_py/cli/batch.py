@@ -8,6 +8,7 @@ from typing import Annotated
 from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Exit, Option
 
+from ailia_loaders.text_file import read_text
 from ailia_py.errors import StateError
 
 from .options import ModelOptions, local_path, with_model_options
@@ -39,7 +40,8 @@ def command(
 
     options = replace(options, seed=seed)
     # A cluster's model need not be on this machine, and is not downloaded just to be known.
-    is_at_hand = ray is None or Path(options.model).exists()
+    sources = filter(None, [options.model, options.mmproj, options.lora, options.chat_template])
+    is_at_hand = ray is None or all(local_path(source).exists() for source in sources)
     identify = partial(_fingerprint, options) if is_at_hand else None
     with Batch(requests, output, served_name(options.model), identify, retry_failed) as batch:
         if batch.done < batch.total:
@@ -65,16 +67,24 @@ def command(
 
 def _fingerprint(options: ModelOptions) -> str:
     from ailia_loaders.gguf.file import GGUFFile
-    from ailia_loaders.hub.sources import resolve_model
+    from ailia_loaders.hub.sources import find_projector, resolve_model, resolve_projector
     from ailia_py.batch.fingerprint import fingerprint
     from ailia_py.models import check_loadable
+    from ailia_py.projectors.projector import check_loadable as check_projector
 
     adapter = []
     if options.lora is not None:
         from ailia_py.research.adapters import adapter_files
 
         adapter = adapter_files(local_path(options.lora))
-    return fingerprint(GGUFFile(resolve_model(options.model, check_loadable)), adapter)
+    template = read_text(local_path(options.chat_template)) if options.chat_template else None
+    model = GGUFFile(resolve_model(options.model, check_loadable))
+    projector = (
+        resolve_projector(options.mmproj, check_projector)
+        if options.mmproj
+        else find_projector(options.model, check_projector)
+    )
+    return fingerprint(model, adapter, template, GGUFFile(projector) if projector else None)
 
 
 def _with_absolute_paths(options: ModelOptions) -> ModelOptions:

@@ -6,12 +6,13 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import Engine, load_model
 from ailia_py.batch import Batch, lines
 from ailia_py.cli import execute
 from support.chat import user
 from support.serving import program, serving, wait_until
-from support.tiny import tiny_llama
+from support.tiny import tiny_gemma4, tiny_llama
 
 IN, OUT = Path("in.jsonl"), Path("out.jsonl")
 
@@ -229,7 +230,28 @@ def test_an_adapter_is_part_of_the_model(run, request_line, capsys):
     run(request_line(0))
     Path("adapter.gguf").write_bytes(b"GGUF")
     run(options=["--lora", "adapter.gguf"], status=1)
-    assert "with other weights, metadata or adapter" in capsys.readouterr().err
+    assert "with other weights, metadata, adapter" in capsys.readouterr().err
+
+
+def test_the_chat_template_is_part_of_the_model(run, request_line, capsys):
+    before, template = run(request_line(0)), Path("chat.jinja")
+    template.write_text(GGUFFile(tiny_llama().gguf()).metadata["tokenizer.chat_template"], "utf-8")
+    assert run(options=["--chat-template", str(template)]) == before
+    template.write_text("{{ messages[0].content }}", "utf-8")
+    run(options=["--chat-template", str(template)], status=1)
+    assert "chat template" in capsys.readouterr().err
+
+
+def test_a_projector_may_be_added_but_not_changed(run, request_line, capsys):
+    data = tiny_gemma4().mmproj().read_bytes()
+    Path("a.gguf").write_bytes(data)
+    Path("b.gguf").write_bytes(data[:-100] + bytes([data[-100] ^ 1]) + data[-99:])
+    model = ["-m", str(tiny_gemma4().gguf())]
+    run(request_line(0), options=model)
+    assert len(run(request_line(0), request_line(1), options=[*model, "--mmproj", "a.gguf"])) == 2
+    for other in [], ["--mmproj", "b.gguf"]:
+        run(options=model + other, status=1)
+        assert "line 2 was answered by" in capsys.readouterr().err
 
 
 def test_failures_can_fail_the_job_and_be_retried(run, request_line):
