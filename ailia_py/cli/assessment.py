@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from ailia_kernels import FORMATS
 from ailia_kernels.reference import FLOAT_TYPES
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
-from ailia_py.errors import AiliaError, UnsupportedError
+from ailia_py.errors import AiliaError
 from ailia_py.models import ARCHITECTURES, read_config
 from ailia_py.models.config import Hyperparameters
 from ailia_py.models.dry_run import DryRun
-from ailia_py.models.gemma4 import read_layers
+from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.state import RecurrentState
 from ailia_py.projectors import Projector
+from ailia_py.research.adapter_gguf import read_pairs
 
 __all__ = ["Assessment", "assess"]
 
@@ -54,15 +55,12 @@ def _dry_run(weights: DryRun, found: Assessment) -> None:
         found.kind += f" for {' and '.join(towers)}, for models {projector.width} wide (--mmproj)"
     elif file.metadata.get("general.type") == "adapter":
         found.kind = f"adapter for {architecture} models (--lora)"
-        if (kind := file.require("adapter.type")) != "lora":
-            raise UnsupportedError(f"the adapter's type is {kind!r:.60}, not 'lora'")
+        read_pairs(weights)
     elif architecture == "gemma4-assistant":
         found.kind = "MTP assistant"
-        hparams = Hyperparameters(file)
-        hparams.config(read_layers(hparams, {True: 0, False: 0}, owners=0))
-        found.kind += f" for gemma4 models {hparams.count('embedding_length_out')} wide (--mtp)"
-        for name in file.tensors:
-            weights.info(name)
+        width = Hyperparameters(file).count("embedding_length_out")
+        found.kind += f" for gemma4 models {width} wide (--mtp)"
+        Gemma4Assistant.dry_run(weights)
     else:
         found.kind = f"{architecture} model"
         config = read_config(file)

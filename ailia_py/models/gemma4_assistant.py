@@ -9,6 +9,7 @@ from ailia_py.errors import InvalidInputError, UnsupportedError
 from .blocks import logits, project
 from .config import Hyperparameters
 from .decoder import Decoder
+from .dry_run import DryRun
 from .gemma4 import Gemma4Block, read_layers, read_rotaries
 from .layout import Layout, assign_caches
 from .stack import BlockStack
@@ -38,8 +39,19 @@ class Gemma4Assistant(BlockStack):
 
         self._target_layout = target.layout  # as an attribute, the target would be a submodule
         self._check_step = target.check_step
-        weights = Weights(file, target.weight_mode, target.device)
-        width, outer = config.width, target.config.width
+        self._build(hparams, Weights(file, target.weight_mode, target.device))
+
+    @classmethod
+    def dry_run(cls, weights: DryRun) -> None:
+        """Raise what loading the file would beside any target. Reads no weight."""
+        self, hparams = cls.__new__(cls), Hyperparameters(weights.file)
+        BlockStack.__init__(self)
+        self.config = hparams.config(read_layers(hparams, {True: 0, False: 0}, owners=0))
+        self._build(hparams, weights)
+
+    def _build(self, hparams: Hyperparameters, weights: Weights) -> None:
+        config = self.config
+        width, outer = config.width, hparams.count("embedding_length_out")
         self.pre_projection = weights.linear("nextn.pre_projection", (width, 2 * outer))
         self.blk = nn.ModuleList(
             Gemma4Block(config, layer, weights.at(f"blk.{i}"), owns_cache=False, input_width=0)

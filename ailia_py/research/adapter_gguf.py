@@ -16,37 +16,43 @@ from ailia_py.models.weights import Weights
 from .factor_pairs import Pairs, pair_up
 from .lora import Factors, linear_layers
 
-__all__ = ["read", "write"]
+__all__ = ["read", "read_pairs", "write"]
 
 _SUFFIXES = (".weight.lora_a", ".weight.lora_b")
 
 
 def read(model: Decoder, path: Path) -> dict[str, Factors]:
     file = GGUFFile(path)
+    pairs, alpha = read_pairs(Weights(file, "float32", torch.device("cpu")))
+    if (architecture := file.require("general.architecture")) != model.config.architecture:
+        raise InvalidInputError(
+            f"{path} is an adapter for another model: its architecture is {architecture!r:.60}, "
+            f"and that of {model.path.name} is {model.config.architecture!r}"
+        )
+    pairs = _unfused(model, path, pairs)
+    # llama.cpp reads an alpha of 0 as "no scaling".
+    return {name: Factors(a, b, alpha / len(a) if alpha else 1) for name, (a, b) in pairs.items()}
+
+
+def read_pairs(weights: Weights) -> tuple[Pairs, float]:
+    """The factors and their alpha, with every check that needs no model."""
+    file, path = weights.file, weights.file.path
     if file.metadata.get("general.type") != "adapter":
         raise BrokenFileError(f"{path} is a model, not an adapter")
     if (kind := file.require("adapter.type")) != "lora":
         raise UnsupportedError(f"{path} has the adapter type {kind!r:.60}; only lora is supported")
     if file.get("adapter.alora.invocation_tokens"):
         raise UnsupportedError(f"{path} is an activated LoRA (aLoRA), which is not supported")
-    if (architecture := file.require("general.architecture")) != model.config.architecture:
-        raise InvalidInputError(
-            f"{path} is an adapter for another model: its architecture is {architecture!r:.60}, "
-            f"and that of {model.path.name} is {model.config.architecture!r}"
-        )
     if "token_embd.weight.lora_a" in file.tensors:
         raise UnsupportedError(f"{path} adapts token_embd; only linear layers are supported")
     alpha = file.get("adapter.lora.alpha", 0.0)
     if not isinstance(alpha, int | float):
         raise BrokenFileError(f"{path}: adapter.lora.alpha is {alpha!r:.40}, not a number")
-    weights = Weights(file, "float32", torch.device("cpu"))
     pairs = pair_up(path, {name: weights.tensor(name) for name in file.tensors}, _SUFFIXES)
     # These say how to use the adapter. Keys of the architecture describe the model under it.
     file.usage.harmless_keys |= {"adapter.lora.task_name", "adapter.lora.prompt_prefix"}
     file.usage.check("adapter.")
-    pairs = _unfused(model, path, pairs)
-    # llama.cpp reads an alpha of 0 as "no scaling".
-    return {name: Factors(a, b, alpha / len(a) if alpha else 1) for name, (a, b) in pairs.items()}
+    return pairs, alpha
 
 
 def _unfused(model: Decoder, path: Path, pairs: Pairs) -> Pairs:

@@ -1,8 +1,9 @@
 import json
 
+import numpy as np
 import pytest
 
-from ailia_py import load_model
+from ailia_py import attach_lora, load_model, save_lora
 from support.assistant import tiny_assistant
 from support.rewrite import rewrite
 from support.tiny import tiny_gemma4, tiny_llama
@@ -66,3 +67,19 @@ def test_a_file_that_would_not_load_says_why(cli, tmp_path, metadata, tensors, c
 def test_a_cut_off_file(cli, tmp_path):
     (tmp_path / "m.gguf").write_bytes(tiny_llama().gguf().read_bytes()[:100_000])
     assert "cut off" in cli("inspect", tmp_path / "m.gguf").complaint
+
+
+@pytest.mark.parametrize("extra", ["key", "tensor"])
+@pytest.mark.parametrize("prefix", ["llama", "clip", "gemma4-assistant", "adapter"])
+def test_what_loading_would_leave_unread_is_not_supported(cli, tmp_path, prefix, extra):
+    if prefix == "adapter":
+        attach_lora(model := load_model(tiny_llama().gguf(), "cpu", "float32"), ["attn_q"])
+        save_lora(model, source := tmp_path / "adapter.gguf")
+    elif prefix == "gemma4-assistant":
+        source = tiny_assistant()[1]
+    else:
+        source = tiny_gemma4().mmproj() if prefix == "clip" else tiny_llama().gguf()
+    assert row(cli("inspect", source), "Supported") == ["yes"]
+    more = ({f"{prefix}.novel": 2}, {}) if extra == "key" else ({}, {"novel.weight": np.ones(4)})
+    verdict = row(cli("inspect", rewrite(source, tmp_path / "m.gguf", *more)), "Supported")
+    assert verdict[0] == "no:" and "novel" in " ".join(verdict)
