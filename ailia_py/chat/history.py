@@ -4,7 +4,7 @@ import base64
 import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from PIL.Image import Image
@@ -19,6 +19,7 @@ from ailia_py.chat.json_input import (
     well_formed,
 )
 from ailia_py.chat.messages import ROLES, Message, ToolCall
+from ailia_py.chat.openai_parts import from_openai_part
 from ailia_py.errors import AiliaError, InvalidInputError
 
 __all__ = ["messages_from_json"]
@@ -26,6 +27,7 @@ __all__ = ["messages_from_json"]
 MAX_MESSAGES = 20_000
 
 _OPENAI_ROLES = {"developer": "system", "function": "tool"}
+_MEDIA_KEYS = ("media_data", "images")  # where ailia's structs and Ollama put it
 
 
 def messages_from_json(
@@ -34,8 +36,9 @@ def messages_from_json(
     """Check a history, given as JSON text or as Python objects, and open its media.
 
     `allow_paths=False` refuses media that names a local file. `openai=True` takes what OpenAI's
-    clients send, where ailia's rules refuse it: parts for any role, arguments that are no JSON
-    object, results without their calls, and half a surrogate pair. It joins text parts by newlines.
+    clients send, where ailia's rules refuse it: their parts, for any role, arguments that are no
+    JSON object, results without their calls, and half a surrogate pair. It joins text parts by
+    newlines.
     """
     entries = load_json(history, "messages") if isinstance(history, str) else history
     if not isinstance(entries, list | tuple):
@@ -56,7 +59,7 @@ def _ailia_messages(entries: Sequence[Any], allow_paths: bool) -> list[Message]:
     answered: set[str] = set()
     for index, entry in enumerate(entries):
         where = f"messages[{index}]"
-        message = _ailia_message(_object(entry, where), where, allow_paths)
+        message = _ailia_message(_entry(entry, where), where, allow_paths)
         if (call_id := message.tool_call_id) is None:
             calls, answered = {call.id: call for call in message.tool_calls}, set()
         elif call_id not in calls:
@@ -82,6 +85,17 @@ def _object(value: Any, where: str) -> Mapping[str, Any]:
     return value
 
 
+def _entry(value: Any, where: str) -> Mapping[str, Any]:
+    """Unknown keys are ignored, but not one whose media the answer would then be without."""
+    entry = _object(value, where)
+    for key in _MEDIA_KEYS:
+        if (media := entry.get(key)) is not None and not (
+            isinstance(media, Sized) and not len(media)
+        ):
+            raise InvalidInputError(f"{where}.{key} is not read here; give media as content parts")
+    return entry
+
+
 def _text(owner: Mapping[str, Any], key: str, where: str, required: bool = True) -> str:
     return checked_text(field(owner, key, str, where, required) or "", f"{where}.{key}")
 
@@ -99,10 +113,15 @@ def _role(entry: Mapping[str, Any], where: str, aliases: Mapping[str, str]) -> s
     return role
 
 
-def _parts(content: Sequence[Any], where: str, allow_paths: bool) -> tuple[str | Media, ...]:
-    return tuple(
-        _part(part, f"{where}.content[{index}]", allow_paths) for index, part in enumerate(content)
-    )
+def _parts(
+    content: Sequence[Any], owner: str, allow_paths: bool, openai: bool = False
+) -> tuple[str | Media, ...]:
+    parts = []
+    for index, item in enumerate(content):
+        where = f"{owner}.content[{index}]"
+        part = _object(item, where)
+        parts.append(_part(from_openai_part(part, where) if openai else part, where, allow_paths))
+    return tuple(parts)
 
 
 def _ailia_message(entry: Mapping[str, Any], where: str, allow_paths: bool) -> Message:
@@ -142,14 +161,14 @@ def _ailia_calls(entry: Mapping[str, Any], owner: str) -> tuple[ToolCall, ...]:
 
 def _openai_message(entry: Any, where: str, allow_paths: bool) -> Message:
     """Pairing results with calls, and reading arguments, is left to the renderer."""
-    entry = well_formed(dict(_object(entry, where)))
+    entry = well_formed(dict(_entry(entry, where)))
 
     def text(key: str) -> str:
         return _text(entry, key, where, required=False)
 
     role, content = _role(entry, where, _OPENAI_ROLES), entry.get("content")
     listed = isinstance(content, list | tuple)
-    given = _parts(content, where, allow_paths) if listed else [text("content")]
+    given = _parts(content, where, allow_paths, openai=True) if listed else [text("content")]
     parts: list[str | Media] = []
     if role == "user" and text("name"):  # no template has a place for it
         parts.append(f"{text('name')}: ")
@@ -187,8 +206,8 @@ def _openai_call(call_id: str, body: Mapping[str, Any], arguments: Any, where: s
     return ToolCall(call_id, _name(body, "name", where), arguments)
 
 
-def _part(part: Any, where: str, allow_paths: bool) -> str | Media:
-    kind = _text(_object(part, where), "type", where)
+def _part(part: Mapping[str, Any], where: str, allow_paths: bool) -> str | Media:
+    kind = _text(part, "type", where)
     if kind == "text":
         return _text(part, "text", where)
     if kind not in ("image", "audio"):

@@ -15,7 +15,7 @@ from ailia_py.projectors import Projector
 
 __all__ = ["Inputs", "MediaSpan", "PromptSource", "build_prompt", "prepare_inputs"]
 
-# Text or ids to continue, or messages: `Message`s, or dictionaries as in ailia's JSON history.
+# Text or ids to continue, or messages: `Message`s, or dictionaries in ailia's or OpenAI's form.
 PromptSource: TypeAlias = str | Tensor | Sequence[Any]
 
 
@@ -79,9 +79,8 @@ def build_prompt(
     messages: list[Any] = list(source)
     if not all(isinstance(each, Message) for each in messages):
         # An earlier reply's message may stand among dictionaries.
-        messages = messages_from_json(
-            [m.to_json() if isinstance(m, Message) and not m.media else m for m in messages]
-        )
+        entries = [m.to_json() if isinstance(m, Message) and not m.media else m for m in messages]
+        messages = messages_from_json(entries, openai=True)
     return engine.prompt(messages, parse_tools(tools) if tools else (), thinking)
 
 

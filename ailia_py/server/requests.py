@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ailia_py.chat.history import MAX_MESSAGES
+from ailia_py.chat.json_input import kind_of
 
 __all__ = ["MAX_CHOICES", "ChatMessage", "ChatRequest", "CompletionRequest", "Part", "Request"]
 
@@ -15,13 +16,31 @@ MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 
+# Other servers' settings, which their clients send unasked, and the values that change no answer.
+_NEUTRAL = {
+    "cache_prompt": (True, False),
+    "functions": ([],),
+    "min_p": (0,),
+    "repeat_penalty": (1,),
+    "repetition_penalty": (1,),
+    "typical_p": (1,),
+}
+
 
 def _listed(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
     """A lone string stands for a list of one. A union would blur the path in an error."""
-    return BeforeValidator(
-        lambda value: [wrap(value)] if isinstance(value, str) else value,
-        json_schema_input_type=accepted,
-    )
+
+    def listed(value: Any) -> list[Any]:
+        if not isinstance(value, str | list):
+            raise ValueError(f"Input should be a string or an array, not {kind_of(value)}")
+        return [wrap(value)] if isinstance(value, str) else value
+
+    return BeforeValidator(listed, json_schema_input_type=accepted)
+
+
+def _minus_one_is(meaning: int | None) -> BeforeValidator:
+    """llama.cpp's and vLLM's clients write -1 for "no limit"."""
+    return BeforeValidator(lambda value: meaning if value == -1 else value)
 
 
 def _prompts(value: Any) -> list[Any]:
@@ -91,7 +110,13 @@ class ChatMessage(_Object):
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     function_call: dict[str, Any] | None = None
+    prefix: bool = Field(False, description="On the last message, as `continue_final_message`.")
+    partial: bool = Field(False, description="The same.")
+
+    # Declared to be refused: an answer without their media would be a wrong one.
     audio: None = None
+    images: Any = None
+    media_data: Any = None
 
     @model_validator(mode="before")
     @classmethod
@@ -106,10 +131,17 @@ class StreamOptions(_Object):
     include_usage: bool = False
 
 
+class TemplateOptions(_Object):
+    model_config = ConfigDict(extra="forbid")
+
+    enable_thinking: bool | None = None
+
+
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Prompt = str | list[int]
+_Limit = Annotated[Annotated[int, Field(ge=1)] | None, _minus_one_is(None)]
 
 
 class Request(_Object):
@@ -125,12 +157,19 @@ class Request(_Object):
     seed: int | None = Field(None, description="-1 and 4294967295 ask for a random one.")
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=0, lt=1 << 31)
+    top_k: Annotated[Annotated[int, Field(ge=0, lt=1 << 31)] | None, _minus_one_is(0)] = None
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[_TokenId, _Bias] = Field({}, max_length=MAX_BIASES)
     skip_special_tokens: bool = Field(True, description="False spells them out in the content.")
     user: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_neutral_settings(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: item for key, item in value.items() if item not in _NEUTRAL.get(key, ())}
 
 
 class ChatRequest(Request):
@@ -141,15 +180,18 @@ class ChatRequest(Request):
     )
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: _Limit = None
+    max_completion_tokens: _Limit = None
     tools: list[Any] = []
-    tool_choice: Any = Field("auto", description="auto, none, required, or a named function.")
+    tool_choice: Any = Field(
+        "auto", description="auto, none, required, a named function, or allowed_tools."
+    )
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
         None
     )
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     continue_final_message: bool = Field(False, description="Go on with the assistant's message.")
@@ -168,6 +210,13 @@ class ChatRequest(Request):
     safety_identifier: Any = None
     service_tier: Any = None
     store: Any = None
+
+    @property
+    def continues(self) -> bool:
+        """Whether the reply goes on from the last message. Each server has its own way to ask."""
+        last = self.messages[-1]
+        asked = self.continue_final_message or not self.add_generation_prompt
+        return asked or last.prefix or last.partial
 
 
 class CompletionRequest(Request):

@@ -10,6 +10,7 @@ from ailia_py.engine import Engine, Sampling
 from ailia_py.engine.stop_strings import StopFilter
 from ailia_py.errors import ContextFullError
 
+from .allowed_tools import narrowed
 from .choice import Choice
 from .errors import ApiError, blaming
 from .job import Job
@@ -25,6 +26,7 @@ MAX_BODY_BYTES = 64 << 20
 
 _SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty"}
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # as in llama.cpp
+_FREE = ("auto", "none")  # the choices of tool that cannot be at fault
 _NEVER = -1e30  # as a logit bias
 
 
@@ -71,13 +73,14 @@ class Service:
     def _chat(self, request: ChatRequest) -> Job:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        chat, thinking = self.engine.chat, self._thinks(request.reasoning_effort)
+        chat, thinking = self.engine.chat, self._thinks(request)
         with blaming("tools"):
             tools = parse_tools(request.tools)
             chat.check_tools(tools)
         with blaming("response_format"):
             answer = parse_response_format(request.response_format)
-        continuing = request.continue_final_message or not request.add_generation_prompt
+        with blaming("tool_choice"):
+            tools, tool_choice = narrowed(tools, request.tool_choice)
         with blaming("messages"):
             messages = read_messages(request.messages)
             self._check_length(sum(len(message.text) for message in messages))
@@ -85,9 +88,9 @@ class Service:
                 messages,
                 tools,
                 thinking,
-                tool_choice=request.tool_choice,
+                tool_choice=tool_choice,
                 response_format=answer,
-                continue_final_message=continuing,
+                continue_final_message=request.continues,
             )
         sampling = self._checked_sampling(request, prompt, "messages")
         opener = chat.format.marker_ids.get(chat.format.call[0])
@@ -95,8 +98,10 @@ class Service:
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, opener: _NEVER})
         choices = []
         for index in range(request.n):
-            with blaming("tool_choice"):
-                rules = request.tool_choice, request.parallel_tool_calls, answer
+            with blaming(
+                "messages" if prompt.continued and tool_choice in _FREE else "tool_choice"
+            ):
+                rules = tool_choice, request.parallel_tool_calls, answer
                 constraint = chat.constraint(prompt, *rules)
             choices.append(self._choice(index, request, prompt, sampling, constraint))
         limits = filter(None, [request.max_tokens, request.max_completion_tokens])
@@ -125,12 +130,16 @@ class Service:
         shape = TextShape(self.name, self._tokenizer, request.logprobs is not None)
         return Job(request, shape, choices, "prompt", request.max_tokens, request.logprobs)
 
-    def _thinks(self, effort: str | None) -> bool:
+    def _thinks(self, request: ChatRequest) -> bool:
+        effort, enabled = request.reasoning_effort, request.chat_template_kwargs.enable_thinking
         if effort is None:
-            return self._thinking
+            return self._thinking if enabled is None else enabled
         if (wanted := effort not in ("none", "minimal")) and not self.engine.chat.supports_thinking:
             message = f"reasoning_effort is {effort!r}, but {self.name} cannot think"
             raise ApiError(message, "reasoning_effort", code="unsupported_value")
+        if enabled not in (None, wanted):
+            message = f"reasoning_effort is {effort!r}, but enable_thinking says the opposite"
+            raise ApiError(message, "reasoning_effort")
         return wanted
 
     def _check_length(self, characters: int) -> None:

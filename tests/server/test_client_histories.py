@@ -8,8 +8,10 @@ import re
 import pytest
 from PIL import Image
 
-from ailia_py.chat import MEDIA_ID
+from ailia_py import prepare_inputs
+from ailia_py.chat import MEDIA_ID, messages_from_json
 from ailia_py.engine import Engine, Sampling
+from ailia_py.errors import InvalidInputError
 from ailia_py.server import CHAT_URL, COMPLETION_URL, Service
 from support.chat import call, calling, record, result, tool, user
 from support.serving import HELLO
@@ -161,3 +163,57 @@ def test_a_schema_is_shown_and_enforced_wherever_it_stands(llama, format):
     llama.say('{"whiskers": 7}')
     content = llama.chat(response_format=format, max_tokens=40).choices[0].message.content
     assert re.match(r'{"whiskers":\s*(true|false)', content)
+
+
+@pytest.mark.parametrize("key", ["prefix", "partial"])
+def test_a_message_can_itself_ask_to_be_continued(llama, key):
+    begun = {"role": "assistant", "content": "Monday,", key: True}
+    assert text_of(llama.engine, messages=[*HELLO, begun]).endswith("assistant\nMonday,")
+    assert text_of(llama.engine, messages=[*HELLO, begun, *HELLO]).endswith("assistant\n")
+
+
+def test_other_servers_ways_to_say_no_limit(llama):
+    fields = {"top_k": -1, "max_tokens": -1, "min_p": 0.0, "repeat_penalty": 1.0, "functions": []}
+    job = Service(llama.engine, "tiny").job(CHAT_URL, {"messages": HELLO} | fields)
+    assert job.choices[0].sampling.top_k == 0
+    llama.say("A whole answer.")
+    assert llama.chat(extra_body=fields).choices[0].message.content == "A whole answer."
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_enable_thinking_overrules_the_servers_default(gemma, enabled):
+    body = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": enabled}}
+    job = Service(gemma.engine, "tiny", thinking=not enabled).job(CHAT_URL, body)
+    effort = "high" if enabled else "none"
+    assert job.choices[0].prompt == prompt_of(gemma.engine, messages=HELLO, reasoning_effort=effort)
+
+
+def test_only_the_allowed_tools_can_be_called(gemma):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "date"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    tools = [tool("now", record()), tool("date", record())]
+    gemma.say("<|tool_call>call:now{}<tool_call|>")
+    reply = gemma.chat(tools=tools, tool_choice=choice, parallel_tool_calls=False, max_tokens=30)
+    assert reply.choices[0].message.tool_calls[0].function.name == "date"
+
+
+def test_python_reads_a_history_as_the_server_does(gemma):
+    Image.new("RGB", (32, 32), "red").save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    texts = [{"type": "text", "text": text} for text in ("Order 12", "34 boxes")]
+    messages = [
+        {"role": "developer", "content": texts},
+        user([{"type": "image_url", "image_url": {"url": url}}]),
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
+        user(texts),
+    ]
+    inputs = prepare_inputs(gemma.engine.model, messages, gemma.engine.projector)
+    assert inputs.ids[0].tolist() == list(prompt_of(gemma.engine, messages=messages).ids)
+
+
+@pytest.mark.parametrize("openai", [False, True])
+@pytest.mark.parametrize("key", ["media_data", "images"])
+def test_media_beside_the_content_is_not_dropped(key, openai):
+    assert messages_from_json([user("Hi") | {key: []}], openai=openai)[0].text == "Hi"
+    with pytest.raises(InvalidInputError, match=rf"messages\[0\]\.{key} is not read"):
+        messages_from_json([user("Hi") | {key: [{"file_path": "a.png"}]}], openai=openai)

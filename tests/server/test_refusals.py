@@ -71,6 +71,33 @@ REFUSED = [
     ({"modalities": ["audio"]}, "modalities[0]", "'text'"),
     ({"functions": [{"name": "f"}]}, "functions", "not supported"),
     ({"min_p": 0.1}, "min_p", "not supported"),
+    ({"max_tokens": -2}, "max_tokens", "greater than or equal to 1"),
+    ({"chat_template_kwargs": {"date": "Friday"}}, "chat_template_kwargs.date", "not supported"),
+    (
+        {"chat_template_kwargs": {"enable_thinking": True}, "reasoning_effort": "none"},
+        "reasoning_effort",
+        "the opposite",
+    ),
+    ({"messages": [user("What is it?") | {"images": [PICTURE]}]}, "messages[0].images", "parts"),
+    ({"messages": [user({"count": 12})]}, "messages[0].content", "a string or an array"),
+    (
+        {
+            "messages": [*HELLO, {"role": "assistant", "content": "```json", "prefix": True}],
+            "response_format": {"type": "json_object"},
+        },
+        "messages",
+        "does not fit",
+    ),
+    (
+        {
+            "tool_choice": {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "auto", "tools": [tool("f")]},
+            }
+        },
+        "tool_choice.allowed_tools.tools[0]",
+        "names no function",
+    ),
     ({"prompt": [1, "a"]}, "prompt", "token ids"),
     ({"prompt": [512]}, "prompt", "vocabulary"),
     ({"prompt": []}, "prompt", "empty"),
