@@ -73,7 +73,7 @@ def _entry(text: str) -> dict[str, Any]:
         raise InvalidInputError("the line is not UTF-8 text; save the file as UTF-8") from None
     if not isinstance(entry := load_json(text, "the line"), dict):
         raise InvalidInputError(f"the line must hold one object, not {kind_of(entry)}")
-    return entry
+    return {key: value for key, value in entry.items() if value is not None}  # null is absent
 
 
 def _split(path: Path) -> Iterator[str]:

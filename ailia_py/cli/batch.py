@@ -8,7 +8,6 @@ from typing import Annotated
 from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Exit, Option
 
-from ailia_loaders.text_file import read_text
 from ailia_py.errors import StateError
 
 from .options import ModelOptions, local_path, with_model_options
@@ -77,7 +76,7 @@ def _fingerprint(options: ModelOptions) -> str:
         from ailia_py.research.adapters import adapter_files
 
         adapter = adapter_files(local_path(options.lora))
-    template = read_text(local_path(options.chat_template)) if options.chat_template else None
+    template = options.template()
     model = GGUFFile(resolve_model(options.model, check_loadable))
     projector = (
         resolve_projector(options.mmproj, check_projector)

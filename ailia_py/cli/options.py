@@ -7,8 +7,10 @@ def command(options: ModelOptions, port: Annotated[int, Option(help="...")] = 80
 
 import functools
 import inspect
+import json
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -109,6 +111,24 @@ class ModelOptions:
         values["seed"] = None if self.seed == -1 else self.seed
         return Sampling(**values)
 
+    def template(self) -> str | None:
+        """The source in `--chat-template`'s file. Jinja would take any other text for one too."""
+        if not self.chat_template:
+            return None
+        source = read_text(local_path(self.chat_template))
+        with suppress(ValueError, RecursionError):
+            match json.loads(source):
+                case {"chat_template": str(inner)}:  # as a checkpoint's JSON files hold it
+                    source = inner
+                case _:
+                    source = ""
+        if "messages" not in source:
+            raise InvalidInputError(
+                f"{self.chat_template} is neither a Jinja template that reads `messages`, "
+                "nor JSON with one such chat_template"
+            )
+        return source
+
     def load_model(self) -> "Decoder":
         """The decoder alone, with its adapter."""
         from ailia_py.models import load_model
@@ -129,7 +149,7 @@ class ModelOptions:
         from ailia_py.models.qwen35_assistant import has_drafting_block
 
         self.sampling()  # a bad value is reported before the model loads
-        template = read_text(local_path(self.chat_template)) if self.chat_template else None
+        template = self.template()
         engine = Engine(
             self.load_model(),
             n_ctx=self.n_ctx,

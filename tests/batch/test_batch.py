@@ -271,3 +271,8 @@ def test_the_first_releases_results_resume(run, request_line):
     assert OUT.read_bytes().startswith(before)
     assert [result["custom_id"] for result in results] == ["b", "a", "r0"]
     assert run(options=["--retry-failed"])[:2] == results[1:]
+
+
+def test_a_null_method_or_url_is_left_out(run, request_line):
+    [result] = run(json.dumps(json.loads(request_line(0)) | {"method": None, "url": None}))
+    assert result["error"] is None

@@ -1,3 +1,4 @@
+import json
 import os
 import select
 import shlex
@@ -256,3 +257,18 @@ def test_a_model_with_no_template_continues_the_text(cli, base_model):
 
 def test_a_system_prompt_needs_a_template(cli, base_model):
     assert "--chat-template" in cli("run", "-m", base_model, "--system", "Be brief.", "A").complaint
+
+
+def test_a_template_in_a_checkpoints_json_file(cli, base_model, tmp_path):
+    source = '{% for m in messages %}"{{ m["content"] }}"\n{% endfor %}'
+    (path := tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": source}))
+    start = "run", "-m", base_model, "--weights", "float32", "--temperature", 0, "--max-tokens", 6
+    outcome = cli(*start, "--chat-template", path, "Hi")
+    assert (outcome.status, outcome.out) == (0, cli(*start, '"Hi"\n').out)
+
+
+@pytest.mark.parametrize("text", ["", "[INST] {prompt} [/INST]", '{"chat_template": ["messages"]}'])
+def test_a_file_that_is_no_template_is_refused(cli, base_model, tmp_path, text):
+    (path := tmp_path / "template").write_text(text)
+    outcome = cli("run", "-m", base_model, "--chat-template", path, "Hi")
+    assert "neither a Jinja template" in outcome.complaint
