@@ -1,6 +1,5 @@
 """OpenAI's `tool_choice` of the type `allowed_tools`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ailia_py.chat import Tool
@@ -10,7 +9,7 @@ from ailia_py.errors import InvalidInputError
 __all__ = ["narrowed"]
 
 
-def narrowed(tools: Sequence[Tool], choice: Any) -> tuple[Sequence[Tool], Any]:
+def narrowed(tools: tuple[Tool, ...], choice: Any) -> tuple[tuple[Tool, ...], Any]:
     """The tools to offer, and the choice among them. Other kinds of choice change nothing."""
     if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
         return tools, choice
@@ -27,4 +26,4 @@ def narrowed(tools: Sequence[Tool], choice: Any) -> tuple[Sequence[Tool], Any]:
                 names.add(name)
             case _:
                 raise InvalidInputError(f"{where}.tools[{index}] names no function among tools")
-    return [tool for tool in tools if tool.name in names], mode
+    return tuple(tool for tool in tools if tool.name in names), mode

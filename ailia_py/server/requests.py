@@ -17,7 +17,7 @@ MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 
 # Other servers' settings, which their clients send unasked, and the values that change no answer.
-_NEUTRAL = {
+_NEUTRAL: dict[str, tuple[object, ...]] = {
     "cache_prompt": (True, False),
     "functions": ([],),
     "min_p": (0,),
