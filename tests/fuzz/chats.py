@@ -97,7 +97,7 @@ def history_words():
 
 
 def render(data):
-    match json.loads(data):
+    match json.loads(data or "0"):  # libFuzzer begins with no bytes
         case [int(kind), openai, tools, history]:
             chat = chat_of_kind(KINDS[kind % len(KINDS)])
             with suppress(AiliaError):
@@ -131,7 +131,7 @@ def schema_words():
 
 def constrain(data):
     """What is accepted with the request must not fail in the middle of the reply."""
-    match json.loads(data):
+    match json.loads(data or "0"):  # libFuzzer begins with no bytes
         case [int(number), strict, schema]:
             chat, rng = chat_of(form := list(CALLS)[number % len(CALLS)]), random.Random(data)
             try:

@@ -161,7 +161,7 @@ def _edited(name, keys, tensors):
 
 
 def load(data):
-    match json.loads(data):
+    match json.loads(data or "0"):  # libFuzzer begins with no bytes
         case [str(name), dict(keys), dict(tensors)] if name in MODELS:
             with suppress(AiliaError), torch.no_grad():
                 (_encode if "projector" in name else _predict)(_edited(name, keys, tensors))
