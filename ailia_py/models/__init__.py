@@ -25,6 +25,7 @@ from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3moe import Qwen3Moe
 from .qwen35 import Qwen35
+from .qwen35moe import Qwen35Moe
 from .smollm3 import SmolLm3
 from .step import FIRST_CAPACITY, ForwardContext, Step
 from .weights import WeightMode, Weights, pick_device
@@ -55,6 +56,7 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
+    "qwen35moe": Qwen35Moe,
     "smollm3": SmolLm3,
 }
 

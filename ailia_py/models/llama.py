@@ -83,6 +83,7 @@ def read_expert_layers(
     """As `read_layers`, with routed experts of the width under `width_key` in place of each MLP."""
     count, used = read_expert_counts(hparams)
     hparams.ignore("feed_forward_length")  # converters write one, though no layer is dense
+    hparams.accept("expert_shared_feed_forward_length", 0)
     layers = _read_layers(hparams, width_key)
     return [replace(layer, experts=count, experts_used=used) for layer in layers]
 

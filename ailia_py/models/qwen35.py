@@ -15,7 +15,7 @@ from .state import DeltaNetSizes
 from .step import ForwardContext
 from .weights import Weights
 
-__all__ = ["Qwen35", "Qwen35Block"]
+__all__ = ["Qwen35", "Qwen35Block", "read_hybrid_config"]
 
 
 class Qwen35Block(nn.Module):
@@ -98,27 +98,30 @@ def _recurrent_layers(hparams: Hyperparameters) -> list[int]:
     return hparams.per_layer("attention.recurrent_layers", periodic, least=0)
 
 
+def read_hybrid_config(hparams: Hyperparameters, attending: list[LayerConfig]) -> Config:
+    """From the file's layers, read as if all had attention and none were for drafting."""
+    keys = "group_count", "time_step_rank", "state_size"
+    sizes = DeltaNetSizes(*(hparams.count(f"ssm.{key}") for key in keys))
+    if sizes.value_heads % sizes.key_heads:
+        raise hparams.broken("ssm.group_count", f"no divisor of {sizes.value_heads} value heads")
+    hparams.accept("ssm.inner_size", sizes.value_heads * sizes.head_size)
+    if (taps := hparams.count("ssm.conv_kernel")) < 2:
+        raise hparams.broken("ssm.conv_kernel", f"{taps}, and a convolution needs 2 or more")
+    if (drafting := hparams.count("nextn_predict_layers", 0)) >= hparams.depth:
+        raise hparams.broken("nextn_predict_layers", f"{drafting}, of {hparams.depth} blocks")
+    layers = [
+        replace(layer, key_heads=0, conv_taps=taps, delta_net=sizes) if recurs else layer
+        for layer, recurs in zip(attending, _recurrent_layers(hparams), strict=True)
+    ]
+    return hparams.config(layers[: hparams.depth - drafting])
+
+
 class Qwen35(Decoder):
     block_type: type[Qwen35Block] = Qwen35Block
 
     @staticmethod
     def read_config(hparams: Hyperparameters) -> Config:
-        keys = "group_count", "time_step_rank", "state_size"
-        sizes = DeltaNetSizes(*(hparams.count(f"ssm.{key}") for key in keys))
-        if sizes.value_heads % sizes.key_heads:
-            raise hparams.broken(
-                "ssm.group_count", f"no divisor of {sizes.value_heads} value heads"
-            )
-        hparams.accept("ssm.inner_size", sizes.value_heads * sizes.head_size)
-        if (taps := hparams.count("ssm.conv_kernel")) < 2:
-            raise hparams.broken("ssm.conv_kernel", f"{taps}, and a convolution needs 2 or more")
-        if (drafting := hparams.count("nextn_predict_layers", 0)) >= hparams.depth:
-            raise hparams.broken("nextn_predict_layers", f"{drafting}, of {hparams.depth} blocks")
-        layers = [
-            replace(layer, key_heads=0, conv_taps=taps, delta_net=sizes) if recurs else layer
-            for layer, recurs in zip(read_layers(hparams), _recurrent_layers(hparams), strict=True)
-        ]
-        return hparams.config(layers[: hparams.depth - drafting])
+        return read_hybrid_config(hparams, read_layers(hparams))
 
     def build(self, hparams: Hyperparameters, weights: Weights) -> None:
         self.blk = nn.ModuleList(

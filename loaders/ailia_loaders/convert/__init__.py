@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 
 from ailia_loaders.convert import (
+    experts,
     gemma,
     gemma3_projector,
     gemma3n,
@@ -70,11 +71,15 @@ MODELS: dict[str, Converter] = {
     "ministral3": mistral3.describe,
     "mistral": llama.describe,
     "mistral3": mistral3.describe,
+    "mixtral": experts.describe_mixtral,
     "phi3": phi3.describe,
     "qwen2": qwen.describe,
     "qwen3": qwen.describe,
     "qwen3_5": qwen35.describe,
+    "qwen3_5_moe": experts.describe_qwen35_moe,
+    "qwen3_5_moe_text": experts.describe_qwen35_moe,
     "qwen3_5_text": qwen35.describe,
+    "qwen3_moe": experts.describe_qwen3_moe,
     "smollm3": smollm3.describe,
     "smolvlm": llama.describe,
 }

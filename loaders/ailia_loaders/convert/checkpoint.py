@@ -42,6 +42,11 @@ _STORED_AS = (
     ("model.embed_vision.", "model.vision_embedder."),
     ("model.embed_vision.multimodal_embedder.", "model.embed_vision."),
 )
+# transformers stacks the experts. Most checkpoints hold each apart, under one of these namings.
+_EXPERTS_APART = {
+    "experts.gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "experts.down_proj": (("down_proj",), ("w2",)),
+}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -140,10 +145,32 @@ class Checkpoint:
 
     def _find(self, name: str) -> str | None:
         others = (name.replace(ours, old, 1) for ours, old in _STORED_AS if name.startswith(ours))
-        return next((each for each in (name, *others) if each in self._locations), None)
+        mixtral = name.replace(".mlp.", ".block_sparse_moe.")
+        return next((each for each in (name, *others, mixtral) if each in self._locations), None)
+
+    def _stacked(self, wanted: str, shape: tuple[int, ...]) -> TensorSource | None:
+        """A stack of experts, if `wanted` is one and the checkpoint holds them apart."""
+        parent = wanted.rpartition(".")[0]
+        namings = _EXPERTS_APART.get(".".join(wanted.split(".")[-2:]), ())
+        roles = next((r for r in namings if self._find(f"{parent}.0.{r[0]}.weight")), None)
+        if roles is None:
+            return None
+        count, rows, columns = shape
+        experts = [
+            [self._tensor(f"{parent}.{i}.{r}.weight", (rows // len(roles), columns)) for r in roles]
+            for i in range(count)
+        ]
+
+        def pieces() -> Iterator[torch.Tensor]:
+            for parts in experts:
+                yield torch.cat([piece for part in parts for piece in part.pieces()])[None]
+
+        return TensorSource(shape, pieces)
 
     def _tensor(self, wanted: str, shape: tuple[int, ...]) -> TensorSource:
         if not (name := self._find(wanted) or ""):
+            if stacked := self._stacked(wanted, shape):
+                return stacked
             raise BrokenFileError(f"the checkpoint in {self.folder} lacks the tensor {wanted}")
         path = self._locations[name]
         with open_weights(path) as file:
