@@ -27,6 +27,10 @@ __all__ = ["CONFIG", "WEIGHTS", "read", "write"]
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _ROOT = "base_model.model."
+# Before version 5, transformers had a linear layer in each expert, and its own names for Mixtral.
+_OLD_EXPERT = re.compile(r"layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+)")
+_OLD_ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
+_OLD_ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
 _SUFFIXES = (".lora_A.weight", ".lora_B.weight")
 # Where text-only and multimodal models keep their decoder, before and since transformers 4.52.
 _DECODER = re.compile(r"\A(model\.|language_model\.|text_model\.)*")
@@ -39,7 +43,11 @@ _IN_BLOCK = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
 }
@@ -51,6 +59,7 @@ _BY_ARCHITECTURE = {
         "laurel_l": "laurel.linear_left",
         "laurel_r": "laurel.linear_right",
     },
+    "gemma4": {"ffn_gate_inp": "router.proj"},
     "lfm2": {
         "attn_output": "self_attn.out_proj",
         "ffn_gate": "feed_forward.w1",
@@ -113,7 +122,10 @@ def read(model: Decoder, config_path: Path, weights_path: Path) -> dict[str, Fac
 
     def our_name(key: str) -> str:
         module = key.removeprefix(_ROOT)
-        return ours.get(_DECODER.sub("", module), module)
+        inner = _DECODER.sub("", module).replace(".block_sparse_moe.", ".mlp.")
+        if (old := _OLD_EXPERT.fullmatch(inner)) and old[3] in _OLD_ROLES:
+            return f"blk.{old[1]}.experts.{old[2]}.ffn_{_OLD_ROLES[old[3]]}"
+        return ours.get(inner, module)
 
     for key, weight in copies.items():
         name = our_name(key.removesuffix(_FROZEN_COPY))

@@ -1,18 +1,20 @@
 """`qwen3moe`, `qwen35moe` and Mixtral."""
 
 import copy
+import itertools
 import json
 import shutil
 
 import gguf
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from gguf import GGMLQuantizationType as Type
 
 import ailia_py
 from ailia_kernels.selfcheck import Operands
-from ailia_loaders.convert import check_model, convert
+from ailia_loaders.convert import check_model, check_type, choose_types, convert
 from ailia_py.engine import Engine, KVCache, Sampling
 from ailia_py.errors import BrokenFileError, UnsupportedError
 from ailia_py.models import load_model
@@ -45,6 +47,13 @@ def converted(folder):
     return folder / "model.gguf"
 
 
+def reply_of(engine):
+    prompt = engine.chat.raw_prompt("Hi")
+    reply = engine.submit(prompt, Sampling(temperature=0), max_tokens=8, stop_ids=())
+    list(engine.stream(reply))
+    return reply
+
+
 @pytest.fixture(params=MODEL_TYPES)
 def tiny(request):
     return tiny_mixture(model_type=request.param)
@@ -71,8 +80,8 @@ def test_weights_of_the_router_and_of_an_expert_get_their_gradients():
     theirs = {f"model.layers.0.mlp.{n}": x.clone().requires_grad_() for n, x in theirs.items()}
     for weight in ours:
         weight.requires_grad_()
-    model(SHORT).square().sum().backward()
-    torch.func.functional_call(reference, theirs, SHORT).logits.square().sum().backward()
+    model(IDS).square().sum().backward()
+    torch.func.functional_call(reference, theirs, IDS).logits.square().sum().backward()
     router, downs = theirs.values()
     assert error(ours[0].grad, router.grad) < 1e-4 and error(ours[1].grad, downs.grad[2]) < 1e-4
 
@@ -83,10 +92,7 @@ def test_packed_replies_are_the_same_replayed_or_not(tiny):
     # Rounding can send a token to another expert, so only the typical row is close.
     assert ((model(IDS) - exact).norm(dim=-1) / exact.norm(dim=-1)).median() < 0.1
     for model.replayable in (True, False):
-        engine, greedy = Engine(model, threads=1), Sampling(temperature=0)
-        reply = engine.submit(engine.chat.raw_prompt("Hi"), greedy, max_tokens=8, stop_ids=())
-        list(engine.stream(reply))
-        replies.append(list(reply.sequence))
+        replies.append(reply_of(Engine(model, threads=1)).sequence)
     assert replies[0] == replies[1]
 
 
@@ -122,13 +128,10 @@ def test_the_drafting_block_has_experts_too(tmp_path):
         return tensors | {f"mtp.layers.0.{name}": x for name, x in layer.items()}
 
     change_tensors(folder := copy_of(qwen35(), tmp_path), add_drafting_block)
-    model, replies = load(converted(folder)), []
-    for options in ({}, {"assistant": model.path}):
-        engine, greedy = Engine(model, threads=1, **options), Sampling(temperature=0)
-        reply = engine.submit(engine.chat.raw_prompt("Hi"), greedy, max_tokens=8, stop_ids=())
-        list(engine.stream(reply))
-        replies.append(list(reply.sequence))
-    assert replies[0] == replies[1] and reply.drafted
+    engine = Engine(model := load(converted(folder)), threads=1)
+    alone = reply_of(engine)
+    engine.load_assistant(model.path)
+    assert (assisted := reply_of(engine)).drafted and assisted.sequence == alone.sequence
 
 
 def test_each_expert_has_its_own_scale_and_bias(tmp_path):
@@ -169,6 +172,43 @@ def test_the_default_adapter_is_saved_merged_and_read_by_peft(tiny, tmp_path):
         assert error(other(SHORT).detach(), adapted) < 1e-5
     theirs = peft.PeftModel.from_pretrained(copy.deepcopy(tiny.reference), tmp_path / "adapter")
     assert error(theirs(SHORT, use_cache=False).logits.detach(), adapted) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "mlp", "roles"),
+    [
+        ("mixtral", "block_sparse_moe", ("w1", "w3", "w2")),
+        ("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj")),
+    ],
+)
+def test_an_adapter_of_each_expert_from_before_transformers_5(model_type, mlp, roles, tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny, make, tensors = tiny_mixture(model_type=model_type), Operands(), {}
+    count = tiny.reference.config.num_local_experts
+    shapes = {"gate": (count, 256)}
+    for role, shape in zip(roles, ((96, 256), (96, 256), (256, 96)), strict=True):
+        shapes |= {f"experts.{number}.{role}": shape for number in range(count)}
+    for layer, (name, (rows, columns)) in itertools.product(range(2), shapes.items()):
+        module = f"base_model.model.model.layers.{layer}.{mlp}.{name}"
+        tensors[f"{module}.lora_A.weight"] = 0.1 * make.floats(2, columns)
+        tensors[f"{module}.lora_B.weight"] = 0.1 * make.floats(rows, 2)
+    safetensors.torch.save_file(tensors, tmp_path / "adapter_model.safetensors")
+    peft.LoraConfig(r=2, lora_alpha=4, target_modules=["gate", *roles]).save_pretrained(tmp_path)
+    ailia_py.load_lora(model := load(tiny.gguf()), tmp_path)
+    theirs = peft.PeftModel.from_pretrained(copy.deepcopy(tiny.reference), tmp_path)
+    truth = theirs(SHORT).logits.detach()
+    assert error(model(SHORT).detach(), truth) < 1e-4 < 0.1 < error(tiny.reference(SHORT)[0], truth)
+
+
+def test_types_are_those_that_llama_quantize_chose():
+    def types_of(experts, *roles):
+        shapes = {f"blk.{i}.{role}.weight": (256, 256) for i in range(8) for role in roles}
+        shapes["blk.0.ffn_down_exps.weight"] = experts, 256, 256
+        types = choose_types(shapes, check_type("Q4_K_M"))
+        return [types[f"blk.3.{role}.weight"].name for role in roles]
+
+    assert types_of(8, "attn_k", "attn_v", "attn_output") == ["Q8_0", "Q8_0", "Q5_K"]
+    assert types_of(6, "attn_k", "ffn_down_shexp") == ["Q4_K", "Q6_K"]
 
 
 @pytest.mark.parametrize(

@@ -77,17 +77,20 @@ def _exceptions(shapes: Shapes, file_type: FileType) -> dict[str, Type]:
         types["mm.input_projection.weight"] = Type.F16
 
     values, downs = _in_layer_order(shapes, "attn_(v|qkv)"), _in_layer_order(shapes, "ffn_down")
-    experts = _in_layer_order(shapes, "ffn_down_exps")
+    all_downs = [downs, *(_in_layer_order(shapes, f"ffn_down_{e}") for e in ("exps", "shexp"))]
     # Llama 70B: its grouped value matrices are so small that another bit costs nearly nothing.
     grouped = shapes.get("blk.0.attn_v.weight") != shapes.get("blk.0.attn_q.weight")
     if file_type.base == Type.Q4_K and len(downs) == 80 and grouped:
         types |= dict.fromkeys(values, Type.Q5_K)
     if file_type.code == LlamaFileType.MOSTLY_Q4_K_S:
-        types |= dict.fromkeys(
-            values[:4] + downs[: len(downs) // 8] + experts[: len(experts) // 8], Type.Q5_K
-        )
+        first = [name for names in all_downs for name in names[: len(names) // 8]]
+        types |= dict.fromkeys(values[:4] + first, Type.Q5_K)
     elif file_type.code in (LlamaFileType.MOSTLY_Q4_K_M, LlamaFileType.MOSTLY_Q5_K_M):
-        types |= dict.fromkeys(_favoured(values) + _favoured(downs) + _favoured(experts), Type.Q6_K)
+        types |= {name: Type.Q6_K for names in (values, *all_downs) for name in _favoured(names)}
+    if shapes.get("blk.0.ffn_down_exps.weight", (0,))[0] == 8:  # Mixtral's attention is tiny
+        types |= dict.fromkeys(values + _in_layer_order(shapes, "attn_k"), Type.Q8_0)
+        if file_type.base == Type.Q4_K:
+            types |= dict.fromkeys(_in_layer_order(shapes, "attn_output"), Type.Q5_K)
     return types
 
 
