@@ -31,6 +31,7 @@ _ROOT = "base_model.model."
 _OLD_EXPERT = re.compile(r"layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+)")
 _OLD_ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _OLD_ROLES |= {"w1": "gate", "w3": "up", "w2": "down"}
+_ROUTER = "mlp.gate"  # no linear layer in transformers, so PEFT targets its weight
 _SUFFIXES = (".lora_A.weight", ".lora_B.weight")
 # Where text-only and multimodal models keep their decoder, before and since transformers 4.52.
 _DECODER = re.compile(r"\A(model\.|language_model\.|text_model\.)*")
@@ -102,6 +103,8 @@ _ALLOWED = {
 def _is_plain(key: str, value: object) -> bool:
     if key in _ALLOWED:
         return value in _ALLOWED[key]
+    if key == "target_parameters" and isinstance(value, list):
+        return all(f".{each}".endswith(".gate.weight") for each in value)
     # Trainers add notes, which PEFT skips. None of its variants is switched on by a string.
     is_note = isinstance(value, str) or key.startswith("unsloth_")
     return not value or is_note or key in _PLAIN
@@ -148,7 +151,7 @@ def write(model: Decoder, folder: Path, pairs: Pairs, alpha: float, prefix: str)
         if name not in theirs:
             raise UnsupportedError(f"transformers has no linear layer that stands for {name}")
         module = theirs[name] if name == "output" else f"{prefix}.{theirs[name]}"
-        ranks[module] = len(a)
+        ranks[module + ".weight" * module.endswith(_ROUTER)] = len(a)
         for suffix, factor in zip(_SUFFIXES, _reordered(model, name, a, b), strict=True):
             tensors[_ROOT + module + suffix] = factor.contiguous()
     rank = max(ranks.values())
@@ -158,8 +161,10 @@ def write(model: Decoder, folder: Path, pairs: Pairs, alpha: float, prefix: str)
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "rank_pattern": {module: each for module, each in ranks.items() if each != rank},
-        "target_modules": list(ranks),
+        "target_modules": [target for target in ranks if not target.endswith(".weight")],
     }
+    if routers := [target for target in ranks if target.endswith(".weight")]:
+        config["target_parameters"] = routers
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # An earlier adapter there is replaced only once both new files are whole.
@@ -187,7 +192,10 @@ def _transformers_names(model: Decoder) -> dict[str, str]:
 def _alpha(path: Path, config: dict[str, Any], module: str) -> float:
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
-        matching = (value for key, value in patterns if re.match(rf"(.*\.)?({key})$", module))
+        names = (module, f"{module}.weight") if module.endswith(_ROUTER) else (module,)
+        matching = (
+            value for key, value in patterns for n in names if re.match(rf"(.*\.)?({key})$", n)
+        )
         return float(next(matching, config.get("lora_alpha", 8)))  # 8 is PEFT's default
     except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
         raise BrokenFileError(f"{path}: lora_alpha or alpha_pattern is invalid: {error}") from error
