@@ -127,8 +127,9 @@ class ChatFormat:
                     pending += entry
                 else:
                     self._extend(ids, pending)
-                    positions += range(len(ids), len(ids) + entry)
-                    ids += [MEDIA_ID] * entry
+                    run = [MEDIA_ID] * entry if isinstance(entry, int) else entry
+                    positions += range(len(ids), len(ids) + len(run))
+                    ids += run
                     pending = ""
             placed.append(PlacedMedia(item, positions, where))
             pending += after
@@ -221,7 +222,7 @@ def _final_message(messages: Sequence[Message]) -> Message:
 
 def _lay_out(
     messages: Sequence[Message], layout: Layout | None
-) -> list[tuple[Media, Sequence[str | int], str]]:
+) -> list[tuple[Media, Sequence[str | int | list[int]], str]]:
     media = []
     for index, message in enumerate(messages):
         for number, item in enumerate(message.media):

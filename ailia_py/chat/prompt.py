@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 __all__ = ["MEDIA_ID", "Layout", "PlacedMedia", "Prompt"]
 
 MEDIA_ID = -1
-Layout = Callable[["Media"], Sequence[str | int]]
+# Marker text, and runs of embeddings: their count, or their own negative ids.
+Layout = Callable[["Media"], Sequence[str | int | list[int]]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class PlacedMedia:
 
 @dataclass(frozen=True)
 class Prompt:
-    ids: list[int]  # MEDIA_ID where an embedding goes
+    ids: list[int]  # negative where an embedding goes: MEDIA_ID, or with M-RoPE its place's id
     media: list[PlacedMedia] = field(default_factory=list)
     tools: tuple[Tool, ...] = ()
     thinking: bool = False

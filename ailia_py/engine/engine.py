@@ -10,7 +10,7 @@ import torch
 
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.hub.sources import resolve_assistant
-from ailia_py.chat import ChatFormat, Constraint, Message, Prompt, Tool
+from ailia_py.chat import MEDIA_ID, ChatFormat, Constraint, Message, Prompt, Tool
 from ailia_py.errors import ContextFullError, InvalidInputError, StateError
 from ailia_py.models import Decoder
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
@@ -74,12 +74,8 @@ class Engine:
 
     @projector.setter
     def projector(self, projector: Projector | None) -> None:
-        if projector is not None and projector.width != self.model.config.width:
-            raise InvalidInputError(
-                f"{projector.path.name} belongs to another model: its embeddings are "
-                f"{projector.width} wide, and {self.model.path.name} takes "
-                f"{self.model.config.width}"
-            )
+        if projector is not None:
+            projector.check_suits(self.model)
         with self._lock:
             self._projector = projector
             self._media.forget()
@@ -136,6 +132,8 @@ class Engine:
         size, media = self.model.config.vocabulary, {i for m in prompt.media for i in m.positions}
         if bad := [t for i, t in enumerate(prompt.ids) if not 0 <= t < size and i not in media]:
             raise InvalidInputError(f"token id {bad[0]} is not in the vocabulary of {size:,}")
+        if self.model.config.rope_sections and any(prompt.ids[i] >= MEDIA_ID for i in media):
+            raise InvalidInputError("this model's images need the ids of their projector's layout")
         if bad := [token for token in sampling.logit_bias if not 0 <= token < size]:
             raise InvalidInputError(f"logit_bias: {bad[0]} is not in the vocabulary of {size:,}")
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ailia_py.chat import Constraint, Prompt
+from ailia_py.chat import MEDIA_ID, Constraint, Prompt
 from ailia_py.errors import AiliaError
 
 from .media import Encoded
@@ -60,7 +60,8 @@ class Generation:
         self._media = list(zip((each.positions for each in prompt.media), media, strict=True))
         for positions, encoded in self._media:
             for position in positions:
-                self.sequence[position] = encoded.key
+                # With M-RoPE, equal embeddings in another grid must not be taken for a prefix.
+                self.sequence[position] = encoded.key + min(prompt.ids[position] - MEDIA_ID, 0)
         self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
         self._max_tokens, self._n_ctx = max_tokens, n_ctx
         self._proposed_from: Tensor | None = None  # the logits, if they are to be reported

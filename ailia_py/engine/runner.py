@@ -12,7 +12,6 @@ from ailia_py.models import Decoder
 from ailia_py.models.qwen35_assistant import Qwen35Assistant
 
 from .cache import SlotCache
-from .cache.recurrent import UNREAD_ROW, ZERO_ROW
 from .transfer import send, staged
 
 __all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Runner"]
@@ -20,7 +19,6 @@ __all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Runner"]
 Result = TypeVar("Result")
 
 MOST_REPLAYED_TOKENS = reference.MOST_CAPTURED  # the largest decode step that the CPU captures
-_PADDING = (0, -1, 0, 0, ZERO_ROW, UNREAD_ROW)  # a column of a step's table that touches no cache
 
 
 class Chunk(NamedTuple):
@@ -123,11 +121,12 @@ class Runner:
         cache.reserve(max((cache.lengths[c.slot] + len(c.ids) for c in chunks), default=1))
         if cache.capacity != capacity:
             self.forget_replays()
-        table: list[list[int]] = [[] for _ in _PADDING[: 6 if cache.recurrent.layers else 4]]
+        padding = [0, *cache.padding]
+        table: list[list[int]] = [[] for _ in padding]
         for slot, ids, _, _, drafts in chunks:
             for row, part in zip(table, (ids, *cache.rows(slot, len(ids), drafts)), strict=True):
                 row += part
-        for row, filler in zip(table, _PADDING, strict=False):
+        for row, filler in zip(table, padding, strict=True):
             row += [filler] * (size - len(row))
         return torch.from_numpy(np.array(table, np.int64))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder
+from ailia_py.models.mrope import SequencePositions
 
 from .cache import PagedCache
 from .cache.budget import parse_size
@@ -231,6 +232,8 @@ class Scheduler:
             if not self._running:
                 self._run_out(generation, hooked)
             return False
+        if self.cache.positions:
+            self.cache.positions[slot] = SequencePositions(generation.prompt.ids)
         if generation not in self._resumable:
             generation.cached_tokens = prefix.length
         checkpoints = (

@@ -71,7 +71,8 @@ class Drafter:
         runner.cache.reserve(position)
         hidden, drafts = generation.hidden[None, None], []
         for _ in range(min(self.n_draft, most, generation.room - 1)):
-            table = torch.tensor([[token], [slot], [position], [position + writes]])
+            rotary = runner.cache.rotary_rows(slot, position, 1)
+            table = torch.tensor([[token], [slot], [position], [position + writes], *rotary])
             position += writes
             if may_replay:
                 logits, hidden = runner.replay("draft", forward, table, hidden)

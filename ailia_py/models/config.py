@@ -61,7 +61,7 @@ class LayerConfig:
     sees_whole_images: bool = False  # an image's tokens also attend to its later ones
     conv_taps: int = 0  # of the convolution of a layer that has no key heads
     shares_cache: bool = False  # it reads an earlier layer's keys and values, and writes none
-    input_index: int | None = None  # which of Gemma 4's per-layer inputs it was trained on
+    input_index: int | None = None  # which per-layer input or DeepStack feature it was trained on
     delta_net: DeltaNetSizes | None = None  # which follows the convolution
     has_rope: bool = True  # false where queries and keys carry no position (NoPE)
     experts: int = 0  # that take the MLP's place, each of `mlp_width`
@@ -89,6 +89,8 @@ class Config:
     layers: tuple[LayerConfig, ...]
     logit_cap: float = 0.0
     image_opener: str = ""  # the token before an image, where any layer sees images whole
+    rope_sections: tuple[int, ...] = ()  # with M-RoPE, the pairs for time, row and column
+    deepstack: int = 0  # how many of the first blocks are each followed by features of the images
 
     @property
     def cached_layers(self) -> dict[int, LayerConfig]:

@@ -13,6 +13,7 @@ from ailia_py.errors import BrokenFileError, InvalidInputError
 from . import blocks
 from .config import Config, Hyperparameters
 from .layout import Layout
+from .mrope import batch_positions
 from .renamed import keeps_old_keywords
 from .stack import BlockStack
 from .state import KeysAndValues, LayerState, RecurrentState
@@ -35,6 +36,23 @@ def _without_rowless_markers(metadata: Mapping[str, Any], rows: int) -> Mapping[
     if not (typed or all(str(token).startswith("<") for token in tokens)):
         return metadata
     return {**metadata, **{key: each[:rows] for key, each in lists.items() if len(each) > rows}}
+
+
+def _place_images(context: ForwardContext, ids: Tensor, has_media: bool) -> None:
+    """Set the M-RoPE positions of a pass that has an image or follows one, unless its step has."""
+    step, padding = context.step, context.padding
+    if step is not None and step.positions is not None:
+        return
+    if step is not None and step.sequence is not None:
+        sequence, start = step.sequence
+        sequence.write(start, ids[0].tolist() if has_media else ())
+        if sequence.has_images:
+            context.positions = ids.new_tensor(sequence.read(start, ids.shape[1])).T[None]
+    elif has_media and (ids < 0).any():
+        if step is not None:
+            raise InvalidInputError("a step that has an image needs `positions`, [tokens, 3]")
+        real = torch.ones_like(ids, dtype=torch.bool) if padding is None else ~padding
+        context.positions = batch_positions(ids, real)
 
 
 @keeps_old_keywords
@@ -98,7 +116,7 @@ class Decoder(BlockStack):
         return self._states_of(self.layout())
 
     def embed(self, ids: Tensor, media: Tensor | None = None) -> Tensor:
-        """The first block's input. The rows of `media` go, in order, where `ids` is -1."""
+        """The first block's input. The rows of `media` go, in order, where `ids` is negative."""
         x = self.token_embd(ids if media is None else ids.clamp(min=0)).to(self.dtype)
         x = x if self.embedding_scale == 1 else x * self.embedding_scale
         return x if media is None else x.masked_scatter((ids < 0).unsqueeze(-1), media.to(x))
@@ -115,7 +133,7 @@ class Decoder(BlockStack):
 
         With a `step`, the batch is 1, the cache is extended, and only the wanted rows come back.
         Without one the pass is differentiable, and `attention_mask` is 0 at padding.
-        `embeddings` replace `embed(ids)`; ids are then -1 at media.
+        `embeddings` replace `embed(ids)`; ids are then negative at media.
         """
         if ids.ndim != 2 or not ids.numel() or (step is not None and len(ids) != 1):
             batch = "batch" if step is None else "1"
@@ -125,6 +143,8 @@ class Decoder(BlockStack):
         context = self._start(x, step, attention_mask)
         if embeddings is not None and self.config.image_opener:
             context.find_images(ids, self.tokenizer.token_id(self.config.image_opener))
+        if self.config.rope_sections:
+            _place_images(context, ids, embeddings is not None)
         [x] = context.drop_unwanted(self.transform(context, ids, x))
         if not x.numel():
             return x.new_empty(1, 0, self.config.vocabulary, dtype=torch.float32)
@@ -142,7 +162,10 @@ class Decoder(BlockStack):
         """Refuse a step that does not suit `x` and blocks of this layout: kernels trust it."""
         if x.shape[:2] != (1, count := len(step.places.positions)):
             raise InvalidInputError(f"the step is for [1, {count}] tokens, not {list(x.shape[:2])}")
-        columns = *step.places, step.rotary_positions, *(step.recurrent or ())[1:]
+        positions = step.rotary_positions
+        if self.config.rope_sections and positions.shape[1:] == (3,):
+            positions = positions[:, 0]
+        columns = *step.places, positions, *(step.recurrent or ())[1:]
         if any(column.shape != (count,) for column in columns):
             raise InvalidInputError(f"a step's places, positions and rows must all be [{count}]")
         needed = self._states_of(layout)

@@ -10,6 +10,7 @@ from .convolution import CausalConv
 from .decoder import Decoder
 from .delta_net import Bias, delta_rule
 from .llama import read_layers
+from .mrope import MRotary, read_sections
 from .rotary import Rotary, rotary_from
 from .state import DeltaNetSizes
 from .step import ForwardContext
@@ -113,7 +114,8 @@ def read_hybrid_config(hparams: Hyperparameters, attending: list[LayerConfig]) -
         replace(layer, key_heads=0, conv_taps=taps, delta_net=sizes) if recurs else layer
         for layer, recurs in zip(attending, _recurrent_layers(hparams), strict=True)
     ]
-    return hparams.config(layers[: hparams.depth - drafting])
+    config = hparams.config(layers[: hparams.depth - drafting])
+    return replace(config, rope_sections=read_sections(hparams))
 
 
 class Qwen35(Decoder):
@@ -128,7 +130,8 @@ class Qwen35(Decoder):
             self.block_type(self.config, layer, weights.at(f"blk.{index}"))
             for index, layer in enumerate(self.config.layers)
         )
-        self.rotary = rotary_from(hparams, weights, self.config.layers[0].head_size)
+        rotary = rotary_from(hparams, weights, self.config.layers[0].head_size)
+        self.rotary = MRotary(rotary, self.config.rope_sections)
         # The drafting blocks come last, and are loaded only as an assistant.
         weights.ignore(*(f"blk.{index}.*" for index in range(len(self.blk), hparams.depth)))
 

@@ -29,11 +29,15 @@ class Rotary(nn.Module):
         self.interleaved, self.gain = interleaved, gain
 
     def forward(self, positions: Tensor) -> Rotation:
-        angles = positions.unsqueeze(-1) * self.frequency_bits.view(torch.float32)
+        angles = self.per_pair(positions) * self.frequency_bits.view(torch.float32)
         cos, sin = angles.cos(), angles.sin()
         if self.gain != 1:  # long-context scalings sharpen attention
             cos, sin = cos * self.gain, sin * self.gain
         return Rotation(cos, sin, self.interleaved)
+
+    def per_pair(self, positions: Tensor) -> Tensor:
+        """The position that each pair turns by, [..., pairs], or [..., 1] if they share one."""
+        return positions.unsqueeze(-1)
 
     def still(self) -> "Rotary":
         """One of this size that turns nothing, for layers without positions (NoPE)."""

@@ -15,6 +15,7 @@ from ailia_py.errors import InvalidInputError
 
 from .config import LayerConfig
 from .layout import Layout
+from .mrope import SequencePositions
 from .rotary import Rotary
 from .state import RecurrentRows
 
@@ -32,9 +33,12 @@ class Step:
     wanted: Tensor | None = None  # the rows that need logits; None for all
     hidden: Tensor | None = None  # set by the model: those rows after the last norm
     n_ctx: int = 0  # the most positions that the cache will ever hold; 0 for the model's own
-    positions: Tensor | None = None  # [tokens]: for the rotary, where they are not the cache's rows
+    # For the rotary, where they are not the cache's rows: [tokens], or [tokens, 3] with M-RoPE.
+    positions: Tensor | None = None
     recurrent: RecurrentRows | None = None
     layout: Layout | None = None  # the model's `layout()` when the cache was made, to be checked
+    # For M-RoPE without `positions`: its slot's, which the model extends, and its first row.
+    sequence: tuple[SequencePositions, int] | None = None
     residual: Tensor | None = None  # set by a model with a drafting block: its last block's output
 
     @property
@@ -47,7 +51,7 @@ class ForwardContext:
     """The state that the blocks of one forward pass share."""
 
     fused: bool  # whether the code that is running may skip its child modules
-    positions: Tensor  # [batch, tokens]
+    positions: Tensor  # [batch, tokens], or [batch, tokens, 3] with M-RoPE
     step: Step | None = None
     padding: Tensor | None = None  # without a cache: bool [batch, tokens]
     wanted: Tensor | None = None  # the rows to keep, until the others are dropped
@@ -167,7 +171,8 @@ class ForwardContext:
         last = order + self.ahead if self.ahead is not None and layer.sees_whole_images else order
         visible = last.view(-1, len(order), 1) >= order
         if window := layer.scoring.window:
-            visible = visible & (self.positions[:, :, None] - window < self.positions[:, None])
+            counted = order[None] if self.padding is None else (~self.padding).cumsum(1)
+            visible = visible & (counted[:, :, None] - window < counted[:, None])
         if self.padding is not None:  # padding sees itself, so that no softmax is empty
             visible = visible & ~self.padding[:, None] | (order[:, None] == order)
         return visible[:, None]

@@ -1,7 +1,7 @@
 """A projector file: a vision tower, an audio tower or both, each loaded when first used."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.hub.sources import resolve_projector
 from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
+from ailia_py.models import Decoder
 from ailia_py.models.placement import build_on
 from ailia_py.models.weights import Shape, WeightMode, Weights, pick_device
 
@@ -22,19 +23,21 @@ from .gemma4u import UnifiedAudioPreprocessor, UnifiedAudioTower, UnifiedVisionT
 from .gemma4v import Gemma4ImagePreprocessor, Gemma4VisionTower
 from .idefics3 import Idefics3Preprocessor, Idefics3Tower
 from .ollama import OllamaTowers, holds_towers
+from .qwen3vl import Qwen3VLPreprocessor, Qwen3VLTower, deepstack_blocks
 from .settings import Settings
 
 __all__ = ["ENCODERS", "Projector", "check_loadable", "load_projector"]
 
 
 class Preprocessor(Protocol):
-    def layout(self, media: Any) -> list[str | int]: ...
+    def layout(self, media: Any) -> Sequence[str | int | list[int]]: ...
     def pieces(self, media: Any) -> Iterator[Tensor]: ...
 
 
 class Encoder(NamedTuple):
     preprocessor: Callable[[GGUFFile, int | None], Preprocessor]  # takes `image_tokens`
     tower: Callable[[Weights], nn.Module]
+    for_mrope: bool = False  # its layout gives each embedding a row and a column
 
 
 ENCODERS = {
@@ -43,6 +46,7 @@ ENCODERS = {
         "gemma4uv": Encoder(Gemma4ImagePreprocessor, UnifiedVisionTower),
         "gemma4v": Encoder(Gemma4ImagePreprocessor, Gemma4VisionTower),
         "idefics3": Encoder(Idefics3Preprocessor, Idefics3Tower),
+        "qwen3vl_merger": Encoder(Qwen3VLPreprocessor, Qwen3VLTower, for_mrope=True),
     },
     "audio": {
         "gemma4a": Encoder(Gemma4AudioPreprocessor, Gemma4AudioTower),
@@ -97,6 +101,7 @@ def load_projector(
 class Projector(StateDictModule):
     """Turns media into embeddings `[tokens, width]` for a decoder.
 
+    With DeepStack, a row goes on with `deepstack` more parts of that width.
     Listing the modules, the parameters or the state loads every tower; `children()` and `.to()`
     load none.
     """
@@ -126,6 +131,8 @@ class Projector(StateDictModule):
         if len(widths) > 1:
             raise BrokenFileError(f"{self.path}: its towers differ in width: {sorted(widths)}")
         self.width = widths.pop()
+        self._for_mrope = {encoder.for_mrope for encoder in self._encoders.values()}
+        self.deepstack = len(deepstack_blocks(w.file)) if any(self._for_mrope) else 0
         _check_all_used(w.file)
         self.has_vision = "vision" in self._encoders
         self.has_audio = "audio" in self._encoders
@@ -137,9 +144,25 @@ class Projector(StateDictModule):
     def device(self) -> torch.device:
         return self._placement.device
 
-    def layout(self, media: Media) -> list[str | int]:
-        """What stands in the prompt: marker text, and counts of embeddings. Decodes nothing."""
-        return self._preprocessor(media).layout(media)
+    def check_suits(self, model: Decoder) -> None:
+        """Raise `InvalidInputError` if this is known to be the projector of another model."""
+        config, name = model.config, model.path.name
+        if self.width != config.width:
+            cause = f"its embeddings are {self.width} wide, and {name} takes {config.width}"
+        elif self._for_mrope != {bool(config.rope_sections)}:
+            cause = f"only one of it and {name} places images by row and column (M-RoPE)"
+        elif self.deepstack != config.deepstack:
+            cause = f"it has {self.deepstack} DeepStack layers, and {name} has {config.deepstack}"
+        else:
+            return
+        raise InvalidInputError(f"{self.path.name} belongs to another model: {cause}")
+
+    def layout(self, media: Media) -> list[str | int | list[int]]:
+        """What stands in the prompt: marker text, and for each run of embeddings their count.
+
+        For M-RoPE a run is given as its `grid_ids` instead. Decodes nothing.
+        """
+        return list(self._preprocessor(media).layout(media))
 
     def preprocess(self, media: Media) -> Iterator[Tensor]:
         """The tower's inputs, one tile or piece of audio at a time: pixels or a waveform."""

@@ -48,6 +48,13 @@ class Settings:
             raise self._wrong(key, "a small positive number")
         return value
 
+    def marked(self, key: str, count: int) -> list[int]:
+        """The indices at which a list of `count` booleans is true; none if the key is absent."""
+        value = self._get(key, [])
+        if not isinstance(value, list) or len(value) not in (0, count):
+            raise self._wrong(key, f"a list of {count} booleans")
+        return [index for index, flag in enumerate(value) if flag]
+
     def colour(self, key: str, above: float = -math.inf) -> list[float]:
         value = self._get(key, None)
         is_triple = isinstance(value, list) and len(value) == 3

@@ -28,7 +28,7 @@ class MediaSpan(NamedTuple):
 class Inputs(NamedTuple):
     """For `model(inputs.ids, embeddings=inputs.embeddings)`."""
 
-    ids: Tensor  # [1, tokens], -1 at media
+    ids: Tensor  # [1, tokens], negative at media
     embeddings: Tensor  # [1, tokens, width]
     media: list[MediaSpan]
 

@@ -56,10 +56,10 @@ class Drafting(nn.Module):
         self.layers = nn.ModuleList([theirs.Qwen3_5DecoderLayer(config, attending)])
         self.rotary = theirs.Qwen3_5TextRotaryEmbedding(config)
 
-    def forward(self, embeddings, hidden):
+    def forward(self, embeddings, hidden, positions=None):
         both = self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)
         x, count = self.fc(torch.cat(both, -1)), embeddings.shape[1]
-        angles = self.rotary(x, torch.arange(count)[None, None])
+        angles = self.rotary(x, torch.arange(count)[None, None] if positions is None else positions)
         mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
         return self.norm(self.layers[0](x, position_embeddings=angles, attention_mask=mask))
 
@@ -89,12 +89,15 @@ def tiny_qwen35(*, drafting=True, multimodal=False, **overrides):
     tokenizer.add_tokens(["<think>", "</think>"])
     special = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
     tiny = Tiny(randomize_qwen35(model), tokenizer, TEMPLATE, **special)
-    if drafting:
-        tiny.drafting = randomize_qwen35(Drafting(config), seed=1)
-        path = tiny.folder / "model.safetensors"
-        tensors = {name: x.clone() for name, x in safetensors.torch.load_file(path).items()}
-        tensors |= tiny.drafting.state_dict(prefix="mtp.")
-        safetensors.torch.save_file(tensors, path, {"format": "pt"})
+    return add_drafting(tiny, config) if drafting else tiny
+
+
+def add_drafting(tiny, config):
+    tiny.drafting = randomize_qwen35(Drafting(config), seed=1)
+    path = tiny.folder / "model.safetensors"
+    tensors = {name: x.clone() for name, x in safetensors.torch.load_file(path).items()}
+    tensors |= tiny.drafting.state_dict(prefix="mtp.")
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
     return tiny
 
 

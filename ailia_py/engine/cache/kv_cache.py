@@ -57,6 +57,8 @@ class KVCache(SlotCache):
             for layer in self.layers.values():
                 for part in layer:
                     part[target, :, :length] = part[source, :, :length]
+        if self.positions:
+            self.positions[target] = self.positions[source].copy()
         self.lengths[target] = length
 
     def step(self, count: int, slot: int = 0, last_only: bool = False) -> Step:
@@ -69,6 +71,8 @@ class KVCache(SlotCache):
         self.reserve(start + count)
         table = torch.tensor(self.rows(slot, count), device=self.device)
         self.lengths[slot] += count
-        return self.step_of(
-            table, torch.tensor([count - 1], device=self.device) if last_only else None
-        )
+        wanted = torch.tensor([count - 1], device=self.device) if last_only else None
+        step = self.step_of(table, wanted)
+        if self.positions:  # they depend on the ids, which only the model will see
+            step.positions, step.sequence = None, (self.positions[slot], start)
+        return step

@@ -9,9 +9,10 @@ from torch import Tensor
 from ailia_kernels import LayerKV, SlotMapping
 from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder, Step
+from ailia_py.models.mrope import SequencePositions
 from ailia_py.models.state import KeysAndValues, LayerState, RecurrentRows
 
-from .recurrent import RecurrentStates
+from .recurrent import UNREAD_ROW, ZERO_ROW, RecurrentStates
 
 __all__ = ["SlotCache", "cache_dtype", "states_of"]
 
@@ -59,6 +60,14 @@ class SlotCache:
         self.attention = {i: s for i, s in states.items() if isinstance(s, KeysAndValues)}
         self.recurrent = RecurrentStates(states, slots, self.device, drafts)
         self.most_drafts = drafts
+        # Each slot's, in a model with M-RoPE. In others, a token's position is its row.
+        self.positions = [SequencePositions() for _ in self.lengths if model.config.rope_sections]
+
+    @property
+    def padding(self) -> list[int]:
+        """A column of `rows` for a token that touches no cache."""
+        positions = [0, 0, 0] if self.positions else []
+        return [-1, 0, 0, *positions, *([ZERO_ROW, UNREAD_ROW] if self.recurrent.layers else [])]
 
     def reserve(self, length: int) -> None:
         """Make `layers` ready for a step that leaves sequences of up to this length."""
@@ -68,12 +77,18 @@ class SlotCache:
     def rows(self, slot: int, count: int, drafts: int = 0) -> list[list[int]]:
         """Where the next `count` tokens of a slot belong: a list for each row of a step's table.
 
-        Those are the fields of `SlotMapping`, then `before` and `after` for recurrent layers.
+        Those are the fields of `SlotMapping`, then the `rotary_rows`, then `before` and `after`
+        for recurrent layers.
         """
         start = self.lengths[slot]
         positions = range(start, start + count + 1)
         places = [[slot] * count, list(positions[:-1]), list(positions[1:])]
+        places += self.rotary_rows(slot, start, count)
         return places + self.recurrent.advance(slot, start, count, drafts)
+
+    def rotary_rows(self, slot: int, start: int, count: int) -> list[list[int]]:
+        """With M-RoPE, the three parts of these tokens' positions; otherwise nothing."""
+        return self.positions[slot].read(start, count) if self.positions else []
 
     def step_of(self, table: Tensor, wanted: Tensor | None = None, assistant: bool = False) -> Step:
         """The step for a table of `rows` on the device, with logits for the `wanted` tokens.
@@ -81,12 +96,14 @@ class SlotCache:
         It is on the model's layers, or on those of the `assistant`.
         """
         states = _part(self.recurrent.layers, assistant)
-        recurrent = RecurrentRows(states, *table[3:]) if len(table) > 3 else None
+        first = 6 if self.positions else 3
+        recurrent = RecurrentRows(states, *table[first:]) if len(table) > first else None
         return Step(
             _part(self.layers, assistant),
             SlotMapping(*table[:3]),
             wanted,
             n_ctx=self.n_ctx,
+            positions=table[3:6].T if self.positions else None,
             recurrent=recurrent,
             layout=self._layout,
         )

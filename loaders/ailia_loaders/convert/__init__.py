@@ -21,6 +21,7 @@ from ailia_loaders.convert import (
     mistral3,
     phi3,
     qwen,
+    qwen3vl,
     qwen35,
     smollm3,
 )
@@ -80,6 +81,7 @@ MODELS: dict[str, Converter] = {
     "qwen3_5_moe_text": experts.describe_qwen35_moe,
     "qwen3_5_text": qwen35.describe,
     "qwen3_moe": experts.describe_qwen3_moe,
+    "qwen3_vl": qwen3vl.describe,
     "smollm3": smollm3.describe,
     "smolvlm": llama.describe,
 }
@@ -88,6 +90,9 @@ PROJECTORS: dict[str, Converter] = {
     "gemma4": gemma4_projector.describe,
     "gemma4_unified": gemma4_unified.describe,
     "idefics3": idefics3.describe,
+    "qwen3_5": qwen3vl.describe_projector,
+    "qwen3_5_moe": qwen3vl.describe_projector,
+    "qwen3_vl": qwen3vl.describe_projector,
     "smolvlm": idefics3.describe,
 }
 

@@ -5,7 +5,7 @@ from typing import Any
 from ailia_loaders.convert.checkpoint import Checkpoint, read_json, require_setting
 from ailia_loaders.errors import BrokenFileError
 
-__all__ = ["image_settings", "siglip_metadata"]
+__all__ = ["colour_metadata", "image_settings", "siglip_metadata"]
 
 
 def image_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -14,11 +14,7 @@ def image_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return settings or read_json(checkpoint.folder / "preprocessor_config.json")
 
 
-def siglip_metadata(checkpoint: Checkpoint, type: str, scale_factor: int) -> dict[str, Any]:
-    """`scale_factor` is the number of patches along one side of a token."""
-    vision = checkpoint.config.vision_config
-    require_setting(vision, "hidden_act", "gelu_pytorch_tanh")
-    require_setting(vision, "num_channels", 3)
+def colour_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     settings = image_settings(checkpoint)
     try:
         mean = [float(settings["image_mean"][i]) for i in range(3)]
@@ -28,6 +24,14 @@ def siglip_metadata(checkpoint: Checkpoint, type: str, scale_factor: int) -> dic
             f"the image processor settings in {checkpoint.folder} need an image_mean and an "
             "image_std of three numbers each"
         ) from error
+    return {"clip.vision.image_mean": mean, "clip.vision.image_std": std}
+
+
+def siglip_metadata(checkpoint: Checkpoint, type: str, scale_factor: int) -> dict[str, Any]:
+    """`scale_factor` is the number of patches along one side of a token."""
+    vision = checkpoint.config.vision_config
+    require_setting(vision, "hidden_act", "gelu_pytorch_tanh")
+    require_setting(vision, "num_channels", 3)
     return {
         "clip.has_vision_encoder": True,
         "clip.projector_type": type,
@@ -41,6 +45,5 @@ def siglip_metadata(checkpoint: Checkpoint, type: str, scale_factor: int) -> dic
         "clip.vision.block_count": vision.num_hidden_layers,
         "clip.vision.attention.head_count": vision.num_attention_heads,
         "clip.vision.attention.layer_norm_epsilon": float(vision.layer_norm_eps),
-        "clip.vision.image_mean": mean,
-        "clip.vision.image_std": std,
+        **colour_metadata(checkpoint),
     }
