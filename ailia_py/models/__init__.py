@@ -24,7 +24,7 @@ from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3moe import Qwen3Moe
-from .qwen3vl import Qwen3VL
+from .qwen3vl import Qwen3VL, Qwen3VLMoe
 from .qwen35 import Qwen35
 from .qwen35moe import Qwen35Moe
 from .smollm3 import SmolLm3
@@ -59,6 +59,7 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
     "qwen3vl": Qwen3VL,
+    "qwen3vlmoe": Qwen3VLMoe,
     "smollm3": SmolLm3,
 }
 

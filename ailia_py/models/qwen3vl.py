@@ -1,4 +1,4 @@
-"""The `qwen3vl` architecture: `qwen3` with M-RoPE, whose first blocks take more of each image."""
+"""`qwen3vl` and `qwen3vlmoe`: Qwen 3 with M-RoPE, whose first blocks take more of each image."""
 
 from dataclasses import replace
 
@@ -10,10 +10,21 @@ from ailia_py.errors import InvalidInputError
 from .config import Config, Hyperparameters
 from .mrope import MRotary, read_sections
 from .qwen3 import Qwen3
+from .qwen3moe import Qwen3Moe
 from .step import ForwardContext
 from .weights import Weights
 
-__all__ = ["Qwen3VL"]
+__all__ = ["Qwen3VL", "Qwen3VLMoe"]
+
+
+def _with_images(hparams: Hyperparameters, config: Config) -> Config:
+    if (deepstack := hparams.count("n_deepstack_layers", 0)) > hparams.depth:
+        raise hparams.broken("n_deepstack_layers", f"{deepstack}, of {hparams.depth} blocks")
+    layers = tuple(
+        replace(layer, input_index=index) if index < deepstack else layer
+        for index, layer in enumerate(config.layers)
+    )
+    return replace(config, layers=layers, rope_sections=read_sections(hparams), deepstack=deepstack)
 
 
 class Qwen3VL(Qwen3):
@@ -21,15 +32,7 @@ class Qwen3VL(Qwen3):
 
     @staticmethod
     def read_config(hparams: Hyperparameters) -> Config:
-        config = Qwen3.read_config(hparams)
-        if (deepstack := hparams.count("n_deepstack_layers", 0)) > hparams.depth:
-            raise hparams.broken("n_deepstack_layers", f"{deepstack}, of {hparams.depth} blocks")
-        layers = tuple(
-            replace(layer, input_index=index) if index < deepstack else layer
-            for index, layer in enumerate(config.layers)
-        )
-        sections = read_sections(hparams)
-        return replace(config, layers=layers, rope_sections=sections, deepstack=deepstack)
+        return _with_images(hparams, Qwen3.read_config(hparams))
 
     def build(self, hparams: Hyperparameters, weights: Weights) -> None:
         super().build(hparams, weights)
@@ -55,3 +58,9 @@ class Qwen3VL(Qwen3):
             if features and layer is not None and layer.input_index is not None:
                 x = x + features[layer.input_index]
         return x
+
+
+class Qwen3VLMoe(Qwen3VL):
+    @staticmethod
+    def read_config(hparams: Hyperparameters) -> Config:
+        return _with_images(hparams, Qwen3Moe.read_config(hparams))

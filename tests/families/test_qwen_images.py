@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +17,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 import ailia_py
 from ailia_kernels import ops
-from ailia_loaders.convert import check_model, check_projector
+from ailia_loaders.convert import check_model, check_projector, convert
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media import open_image
 from ailia_py import Engine, KVCache, Sampling, load_model, load_projector, prepare_inputs
@@ -108,6 +109,24 @@ def test_an_uncached_pass_matches_transformers(qwen):
     assert error(qwen.model(ids, embeddings=embeddings)[0], expected) < 1e-4
     text = ids[ids >= 0][None]
     assert error(qwen.model(text), qwen.tiny.reference(text).logits) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["qwen3vlmoe", "qwen35moe"])
+def test_mixtures_of_experts_see_too(architecture):
+    qwen = load(architecture)
+    engine = Engine(qwen.model, qwen.projector, chunk=20)
+    assert_is_cold(qwen, finished(engine, submit(engine, user(TWO_IMAGES), count=2)))
+
+
+def test_experts_that_are_stored_transposed_convert_alike(tmp_path):
+    tiny = tiny_qwen_vision(architecture="qwen3vlmoe")
+    path = shutil.copytree(tiny.folder, tmp_path / tiny.folder.name) / "model.safetensors"
+    stored = safetensors.torch.load_file(tiny.folder / path.name)
+    turned = {name: x.mT.contiguous() for name, x in stored.items() if ".experts." in name}
+    assert turned
+    safetensors.torch.save_file(stored | turned, path)
+    convert(path.parent, tmp_path / "out.gguf", "F32")
+    assert (tmp_path / "out.gguf").read_bytes() == tiny.gguf().read_bytes()
 
 
 def test_a_padded_batch_matches_transformers(qwen):

@@ -1,5 +1,6 @@
 """Tiny seeded Qwens that see, and what transformers computes for them. See `support.tiny`."""
 
+import copy
 import json
 
 import torch
@@ -18,6 +19,12 @@ VISION = {
     "num_heads": 2,
     "num_position_embeddings": 25,
     "out_hidden_size": 256,
+}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
 }
 PROCESSOR = {
     "patch_size": 16,
@@ -42,22 +49,25 @@ TEMPLATE = """\
 
 @_cached
 def tiny_qwen_vision(*, architecture):
-    """`qwen3vl`, with DeepStack after two of its three blocks, or `qwen35`, which can draft."""
+    """`qwen3vl` has DeepStack after two of three blocks, and `qwen35` drafts. Each has a `moe`."""
     tokenizer = tiny_tokenizers.byte_level_tokenizer(MARKERS)
     names = "vision_start_token_id", "vision_end_token_id", "image_token_id"
     ids = dict(zip(names, map(tokenizer.token_to_id, MARKERS), strict=True))
-    if architecture == "qwen35":
-        config = transformers.Qwen3_5Config(text_config=dict(QWEN35), vision_config=VISION, **ids)
-        model = randomize_qwen35(transformers.Qwen3_5ForConditionalGeneration(config))
+    if architecture.startswith("qwen35"):
+        kind, text, vision, seeded = "qwen3_5", QWEN35, VISION, randomize_qwen35
     else:
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
-        text = LLAMA | {"vocab_size": 528, "num_hidden_layers": 3, "head_dim": 32}
-        config = transformers.Qwen3VLConfig(
-            text_config=text | {"rope_parameters": rope},
-            vision_config=VISION | {"deepstack_visual_indexes": [0, 2]},
-            **ids,
-        )
-        model = randomize(transformers.Qwen3VLForConditionalGeneration(config), 0)
+        sizes = {"vocab_size": 528, "num_hidden_layers": 3, "head_dim": 32}
+        kind, text, seeded = "qwen3_vl", LLAMA | sizes | {"rope_parameters": rope}, randomize
+        vision = VISION | {"deepstack_visual_indexes": [0, 2]}
+    if architecture.endswith("moe"):
+        kind, text = f"{kind}_moe", text | EXPERTS
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=copy.deepcopy(text), vision_config=dict(vision), **ids
+    )
+    model = seeded(transformers.AutoModelForImageTextToText.from_config(config), 0)
+    for name, stack in model.named_parameters():
+        stack *= stack.shape[1] ** 0.5 if ".experts." in name else 1  # as wide as any matrix's
     tiny = Tiny(model, tokenizer, TEMPLATE, bos_token="<|im_start|>", eos_token="<|im_end|>")
     (tiny.folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
     return add_drafting(tiny, config.text_config) if architecture == "qwen35" else tiny

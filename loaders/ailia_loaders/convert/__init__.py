@@ -82,6 +82,7 @@ MODELS: dict[str, Converter] = {
     "qwen3_5_text": qwen35.describe,
     "qwen3_moe": experts.describe_qwen3_moe,
     "qwen3_vl": qwen3vl.describe,
+    "qwen3_vl_moe": experts.describe_qwen3_vl_moe,
     "smollm3": smollm3.describe,
     "smolvlm": llama.describe,
 }
@@ -93,6 +94,7 @@ PROJECTORS: dict[str, Converter] = {
     "qwen3_5": qwen3vl.describe_projector,
     "qwen3_5_moe": qwen3vl.describe_projector,
     "qwen3_vl": qwen3vl.describe_projector,
+    "qwen3_vl_moe": qwen3vl.describe_projector,
     "smolvlm": idefics3.describe,
 }
 

@@ -178,6 +178,13 @@ class Checkpoint:
             stored_shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
         if dtype not in _FLOAT_TYPES:
             raise UnsupportedError(f"tensor {name} in {path} is {dtype}, not a 16- or 32-bit float")
+        # Qwen3-VL's mixtures are published with each expert transposed.
+        if wanted.endswith(tuple(_EXPERTS_APART)) and shape != stored_shape == (
+            shape[0],
+            *shape[:0:-1],
+        ):
+            turned = self._tensor(wanted, stored_shape)
+            return TensorSource(shape, lambda: (piece.mT for piece in turned.pieces()))
         if stored_shape != shape:
             raise BrokenFileError(
                 f"tensor {name} in {path} has shape {stored_shape}, but config.json implies {shape}"

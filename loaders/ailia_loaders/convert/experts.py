@@ -1,4 +1,4 @@
-"""`qwen3moe`, `qwen35moe` and Mixtral: decoders whose MLPs are routed experts."""
+"""`qwen3moe`, `qwen3vlmoe`, `qwen35moe` and Mixtral: decoders whose MLPs are routed experts."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,13 +7,13 @@ from typing import Any
 import gguf
 from torch import Tensor
 
-from ailia_loaders.convert import llama, qwen35
+from ailia_loaders.convert import llama, qwen3vl, qwen35
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, rename, require_setting
 from ailia_loaders.convert.decoder import decoder_metadata, rope_settings
 from ailia_loaders.convert.writer import TensorSource
 from ailia_loaders.errors import BrokenFileError
 
-__all__ = ["describe_mixtral", "describe_qwen3_moe", "describe_qwen35_moe"]
+__all__ = ["describe_mixtral", "describe_qwen3_moe", "describe_qwen3_vl_moe", "describe_qwen35_moe"]
 
 
 def describe_mixtral(checkpoint: Checkpoint) -> Conversion:
@@ -25,17 +25,26 @@ def describe_mixtral(checkpoint: Checkpoint) -> Conversion:
 
 
 def describe_qwen3_moe(checkpoint: Checkpoint) -> Conversion:
-    config = checkpoint.config
+    require_setting(checkpoint.config, "use_sliding_window", False)
+    require_setting(checkpoint.config, "norm_topk_prob", True)
+    return _qwen3_moe(checkpoint, "qwen3moe", {})
+
+
+def describe_qwen3_vl_moe(checkpoint: Checkpoint) -> Conversion:
+    require_setting(checkpoint.config.text_config, "attention_bias", False)
+    return _qwen3_moe(checkpoint, "qwen3vlmoe", qwen3vl.multimodal_settings(checkpoint.config))
+
+
+def _qwen3_moe(checkpoint: Checkpoint, architecture: str, own: dict[str, Any]) -> Conversion:
+    config = checkpoint.config.get_text_config()
     require_setting(config, "hidden_act", "silu")
-    require_setting(config, "use_sliding_window", False)
-    require_setting(config, "norm_topk_prob", True)
     require_setting(config, "decoder_sparse_step", 1)
     require_setting(config, "mlp_only_layers", [])
     found = _gate_and_up_apart(checkpoint.decoder_tensors())
     tensors = rename(found, gguf.MODEL_ARCH.QWEN3MOE, config.num_hidden_layers)
     settings = rope_settings(config.rope_parameters) | _counts(config, config.num_experts)
     settings["expert_feed_forward_length"] = config.moe_intermediate_size
-    return decoder_metadata(checkpoint, "qwen3moe", settings), tensors
+    return decoder_metadata(checkpoint, architecture, settings | own), tensors
 
 
 def describe_qwen35_moe(checkpoint: Checkpoint) -> Conversion:
