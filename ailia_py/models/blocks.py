@@ -7,6 +7,7 @@ calls the modules so that hooks, adapters and gradients work.
 from collections.abc import Sequence
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from ailia_kernels import Activation, Norm, Rotation, Weight, ops, reference
@@ -146,19 +147,23 @@ def attention(
     projections: Sequence[Tensor],
     weights_seen: nn.Module,
     norms: Sequence[nn.Module | None] = (None, None, None),
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Head norms, rotary, cache write and attention.
 
     `projections` are queries, keys and values, or only queries in a layer that shares a cache.
     The attention weights are computed, and passed through `weights_seen`, only if it is hooked
     or replaced. `norms` are the projections' head norms, and `layer` is the calling block's.
+    `sinks` has a score for each head, which takes part of its attention and gives nothing.
     """
     layer = context.claim_cache(layer, writes=len(projections) > 1)
     norms, rotation, step = norms[: len(projections)], context.rotation(rotary), context.step
     if context.fused and step is not None:
         queries = rotate_and_store(step, layer, rotation, projections, norms)
         cache, places = step.cache[layer.cache_layer], context.places(step, layer)
-        return ops.cached_attention(queries, cache, places, layer.scoring).flatten(1)[None]
+        return ops.cached_attention(queries, cache, places, layer.scoring, None, sinks).flatten(1)[
+            None
+        ]
 
     heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
     unobserved = type(weights_seen) is nn.Identity and not is_hooked(weights_seen)
@@ -171,12 +176,17 @@ def attention(
         cache = step.cache[layer.cache_layer]
         if own:
             reference.store(own[0][0], own[1][0], cache, step.places)
-        attend = reference.cached_attention if queries.requires_grad else ops.cached_attention
+        tracked = queries.requires_grad or (
+            sinks is not None and sinks.requires_grad and torch.is_grad_enabled()
+        )
+        attend = reference.cached_attention if tracked else ops.cached_attention
         places = context.places(step, layer)
-        return attend(queries[0], cache, places, layer.scoring, observe).flatten(1)[None]
+        return attend(queries[0], cache, places, layer.scoring, observe, sinks).flatten(1)[None]
     if own:
         context.keys_and_values[layer.cache_layer] = own[0].transpose(1, 2), own[1].transpose(1, 2)
     keys, values = context.keys_and_values[layer.cache_layer]
     visible = context.visible(layer)
-    mixed = reference.attend(queries.transpose(1, 2), keys, values, visible, layer.scoring, observe)
+    mixed = reference.attend(
+        queries.transpose(1, 2), keys, values, visible, layer.scoring, observe, sinks
+    )
     return mixed.transpose(1, 2).flatten(2)

@@ -288,12 +288,14 @@ def attend(
     visible: Tensor,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Grouped attention over [batch, heads, tokens, head size].
 
     `visible` is [batch, 1, queries, keys]. `observe` sees the weights, and may replace them.
+    `sinks` [heads] are scores that join each softmax and have no value, so the weights sum to less.
     """
-    if observe is None and not scoring.cap:
+    if observe is None and sinks is None and not scoring.cap:
         if queries.shape[2] > 1:
             return F.scaled_dot_product_attention(
                 queries, keys, values, visible, scale=scoring.scale, enable_gqa=True
@@ -305,7 +307,9 @@ def attend(
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     scores = (grouped @ keys.unsqueeze(2).mT).flatten(1, 2).float() * scoring.scale
     scores = soft_cap(scores, scoring.cap).masked_fill(~visible, -torch.inf)
-    weights = scores.softmax(-1).to(values.dtype)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand_as(scores[..., :1])], -1)
+    weights = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype)
     weights = weights if observe is None else observe(weights)
     return (weights.unflatten(1, grouped.shape[1:3]) @ values.unsqueeze(2)).flatten(1, 2)
 
@@ -316,6 +320,7 @@ def cached_attention(
     places: SlotMapping,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention of queries [tokens, heads, head size] over their slots of the cache."""
     slots, positions, lengths = (column.tolist() for column in places)
@@ -335,7 +340,7 @@ def cached_attention(
             visible &= index > places.positions[rows, None] - scoring.window
         keys, values = (part[None].to(queries.dtype) for part in gather(cache, slot, seen))
         heads = queries[None, rows].transpose(1, 2)
-        result = attend(heads, keys, values, visible[None, None], scoring, observe)
+        result = attend(heads, keys, values, visible[None, None], scoring, observe, sinks)
         mixed[rows] = result[0].transpose(0, 1)
     return mixed
 

@@ -207,6 +207,15 @@ def test_triton_attention(size, heads, key_heads, longest, window, cap, dtype, c
     assert error("cached_attention", queries, cache, places, scoring) < limit
 
 
+@pytest.mark.parametrize("counts", [[1, 1], [11, 7]], ids=["decode", "prefill"])
+def test_triton_attention_counts_each_sink_once(counts, monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_DECODED", 16)
+    make, lengths = Operands(), [300, 9]
+    cache, places = make.cache(lengths, 2, 64), last_places(lengths, counts)
+    queries, sinks = make.floats(sum(counts), 6, 64), torch.tensor([6.0, -30, 2, 0, 5, 9])
+    assert error("cached_attention", queries, cache, places, Scoring(0.125), None, sinks) < HALF
+
+
 def test_triton_attention_leaves_its_counters_ready():
     make = Operands()
     arguments = make.floats(1, 2, 64), make.cache([150], 1, 64), last_places([150], [1])

@@ -142,9 +142,12 @@ def test_rotation_and_cache_writes(instructions, size, pairs, interleaved, norme
     tokens=st.integers(1, 40),
     window=st.sampled_from([0, 1, 40]),
     cap=st.sampled_from([0, 2.0]),
+    has_sinks=st.booleans(),
     seed=seeds,
 )
-def test_attention_ignores_unwritten_rows(instructions, shape, lengths, tokens, window, cap, seed):
+def test_attention_ignores_unwritten_rows(
+    instructions, shape, lengths, tokens, window, cap, has_sinks, seed
+):
     torch.manual_seed(seed)
     key_heads, group, size = shape
     cache = poisoned_cache(key_heads, size, torch.float16)
@@ -159,15 +162,19 @@ def test_attention_ignores_unwritten_rows(instructions, shape, lengths, tokens, 
         SlotMapping(slots, positions, positions + 1),
     )
     scoring = Scoring(0.3, window, cap)
-    explicit = reference.cached_attention(*arguments, scoring, observe=lambda weights: weights)
-    assert error(reference.cached_attention(*arguments, scoring), explicit) < 1e-5
-    assert error(ops.cached_attention(*arguments, scoring), explicit) < 1e-5
+    sinks = 4 * torch.randn(key_heads * group) if has_sinks else None
+    explicit = reference.cached_attention(*arguments, scoring, lambda weights: weights, sinks)
+    assert error(reference.cached_attention(*arguments, scoring, None, sinks), explicit) < 1e-5
+    assert error(ops.cached_attention(*arguments, scoring, None, sinks), explicit) < 1e-5
     queries, _, places = arguments
     for attend in (ops.cached_attention, reference.cached_attention):
-        assert error(attend(queries, paged(cache), places, scoring), explicit) < 1e-5
+        assert error(attend(queries, paged(cache), places, scoring, None, sinks), explicit) < 1e-5
     narrow = paged(LayerCache(*(part.bfloat16() for part in cache)))
     assert (
-        error(ops.cached_attention(queries.bfloat16(), narrow, places, scoring).float(), explicit)
+        error(
+            ops.cached_attention(queries.bfloat16(), narrow, places, scoring, None, sinks).float(),
+            explicit,
+        )
         < 0.03
     )
 

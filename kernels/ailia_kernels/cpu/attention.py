@@ -188,7 +188,9 @@ def attend_splits(
 def merge_splits(
     k: Builder,
     partials: Pointer,
+    sinks: Pointer | None,
     out: Pointer,
+    tokens: Value,
     heads: Value,
     splits: Value,
     *,
@@ -196,11 +198,13 @@ def merge_splits(
     size: int,
 ) -> None:
     stride = size + PARTIAL_EXTRA
-    for head in k.loop(*k.share(heads)):
+    for head in k.loop(*k.share(tokens * heads)):
         first = partials + (head // group * splits * group + head % group) * stride
-        highest, total = Variable(k.constant(_NO_SCORE, F32)), Variable(k.constant(0, F32))
+        sink = k.constant(_NO_SCORE, F32) if sinks is None else sinks[head % heads]
+        highest = Variable(sink)
         for split in k.loop(0, splits):
             highest.value = highest.value.maximum(first[split * (group * stride) + size])
+        total = Variable(k.constant(0, F32) if sinks is None else exp(sink - highest.value))
         for split in k.loop(0, splits):
             state = first + split * (group * stride) + size
             state[0] = exp(state[0] - highest.value)

@@ -70,21 +70,26 @@ def cached_attention(
     places: SlotMapping,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     # PyTorch would first copy the pages into one piece, which only a prompt repays.
     widened = queries.dtype == cache.keys.dtype == torch.bfloat16 and len(queries) <= _FEW_TOKENS
     if observe is None and widened and vectorizable(wide := queries.float(), multiple=2 * LANES):
-        return _attend(wide, cache, places, scoring).bfloat16()
+        return _attend(wide, cache, places, scoring, sinks).bfloat16()
     if observe is not None or not _suits_kernels([queries], cache):
         forbid_replay()
-        return reference.cached_attention(queries, cache, places, scoring, observe)
-    return _attend(queries, cache, places, scoring)
+        return reference.cached_attention(queries, cache, places, scoring, observe, sinks)
+    return _attend(queries, cache, places, scoring, sinks)
 
 
-def _attend(queries: Tensor, cache: LayerKV, places: SlotMapping, scoring: Scoring) -> Tensor:
+def _attend(
+    queries: Tensor, cache: LayerKV, places: SlotMapping, scoring: Scoring, sinks: Tensor | None
+) -> Tensor:
     tokens, heads, size = queries.shape
     slots, key_heads, capacity, _ = cache.shape
     check_indices("slots", places.slots, slots)
+    if sinks is not None:
+        sinks = sinks.float().reshape(heads).contiguous()
     shape = {"group": heads // key_heads, "size": size}
     units, threads = tokens * key_heads, torch.get_num_threads()
     splits = threads // math.gcd(units, threads) if units < 4 * threads else 1
@@ -101,7 +106,7 @@ def _attend(queries: Tensor, cache: LayerKV, places: SlotMapping, scoring: Scori
         ),
         attention.merge_splits(
             tasks_for(partials.numel(), ELEMENTS_PER_TASK, tokens * heads),
-            *(partials, out, tokens * heads, splits),
+            *(partials, sinks, out, tokens, heads, splits),
             **shape,
         ),
     )

@@ -28,6 +28,7 @@ def cached_attention(
     places: SlotMapping,
     scoring: Scoring,
     observe: Callable[[Tensor], Tensor] | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, size = queries.shape
     _, key_heads, capacity, _ = cache.shape
@@ -36,7 +37,7 @@ def cached_attention(
     narrow = all(part.element_size() == 2 and part.is_contiguous() for part in stored)
     if observe is not None or not narrow or size > _LARGEST_HEAD:
         forbid_capture()
-        return reference.cached_attention(queries, cache, places, scoring, observe)
+        return reference.cached_attention(queries, cache, places, scoring, observe, sinks)
 
     group, output = heads // key_heads, queries.new_empty(queries.shape)
     kernel = "decode_attention" if tokens <= _MOST_DECODED else "prefill_attention"
@@ -52,6 +53,7 @@ def cached_attention(
         scoring.window or _NO_WINDOW,
         float(scoring.scale),
         float(scoring.cap) or None,
+        None if sinks is None else aligned(sinks.reshape(heads)),
     )
     if tokens > _MOST_DECODED:
         chosen["ROWS"] = max(chosen["ROWS"], power_of_two(group))

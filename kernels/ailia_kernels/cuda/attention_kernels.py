@@ -58,6 +58,16 @@ def _nothing_seen(ROWS: tl.constexpr, PART: tl.constexpr):
 
 
 @triton.jit
+def _only_sinks(sinks, head, counted, ROWS: tl.constexpr, PART: tl.constexpr):
+    """The state before any key. A sink is a score with no value, which one split has to count."""
+    peak, mass, mixed = _nothing_seen(ROWS, PART)
+    if sinks is not None:
+        peak = tl.where(counted, tl.maximum(tl.load(sinks + head).to(tl.float32), peak), peak)
+        mass = tl.where(counted, mass + 1, mass)
+    return peak, mass, mixed
+
+
+@triton.jit
 def _finish(heads, real, element, mixed, mass, SIZE: tl.constexpr):
     result = mixed / tl.maximum(mass, 1e-30)[:, None]
     tl.store(heads[:, None] + element[None, :], result, real[:, None] & (element < SIZE)[None, :])
@@ -66,7 +76,7 @@ def _finish(heads, real, element, mixed, mass, SIZE: tl.constexpr):
 @triton.jit(do_not_specialize=["slots", "positions", "lengths", "capacity", "window", "tokens"])
 def prefill_kernel(
     out, queries, keys, values, block_table,
-    slots, positions, lengths, capacity, window, scale, cap, tokens,
+    slots, positions, lengths, capacity, window, scale, cap, sinks, tokens,
     GROUP: tl.constexpr, SIZE: tl.constexpr,
     KEYS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -83,7 +93,7 @@ def prefill_kernel(
     stops = tl.minimum(tl.load(lengths + token), capacity).to(tl.int32)
     waiting = tl.where(real, tl.load(slots + token), -1)
 
-    state = _nothing_seen(ROWS, PART)
+    state = _only_sinks(sinks, key_head * GROUP + row % GROUP, real, ROWS, PART)
     slot = tl.max(waiting, 0)
     while slot >= 0:
         own_stops = tl.where(waiting == slot, stops, 0)
@@ -102,7 +112,7 @@ def prefill_kernel(
 @triton.jit(do_not_specialize=["slots", "positions", "lengths", "capacity", "window"])
 def decode_kernel(
     out, queries, keys, values, block_table,
-    slots, positions, lengths, capacity, window, scale, cap,
+    slots, positions, lengths, capacity, window, scale, cap, sinks,
     partial, totals,  # scratch for each split: its results; its greatest scores and sums
     arrivals,  # how many splits have finished; zero before and after
     GROUP: tl.constexpr, SIZE: tl.constexpr,
@@ -133,7 +143,8 @@ def decode_kernel(
     element = tl.program_id(1) % PARTS * PART + within
     group = (token * key_heads + key_head) * (GROUP * SIZE)
     peak, mass, mixed = _accumulate(
-        _nothing_seen(ROWS, PART), queries + group + row % GROUP * SIZE,
+        _only_sinks(sinks, key_head * GROUP + row % GROUP, split == 0, ROWS, PART),
+        queries + group + row % GROUP * SIZE,
         keys, values, block_table, (capacity, key_heads, slot, key_head),
         element, first, last, first + 0 * row, last + 0 * row, scale, cap, SIZE, KEYS,
     )  # fmt: skip
