@@ -28,7 +28,7 @@ class HarmonyParser(ReplyParser):
         self.channel, self.recipient = "final", ""  # of the latest message
         self.has_ended_message = False
         # SentencePiece puts a space behind every marker, which is no part of a message.
-        self._pads = tokenizer.decode(tokenizer.encode(f"{END}a"), special=True) != f"{END}a"
+        self.pads_markers = tokenizer.decode(tokenizer.encode(f"{END}a"), special=True) != f"{END}a"
         self._header: list[str] = []
         self._is_first_character = False
         self._gap = ""  # goes before this message's text, if it has any
@@ -53,7 +53,7 @@ class HarmonyParser(ReplyParser):
             self._enter("header")
             self._header, self.has_ended_message = [item] * (item != END), True
         elif len(item) == 1:
-            is_padding = self._is_first_character and self._pads and item == " "
+            is_padding = self._is_first_character and self.pads_markers and item == " "
             self._is_first_character = False
             if not is_padding:
                 for character in self._gap + item:

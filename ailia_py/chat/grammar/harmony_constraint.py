@@ -37,7 +37,7 @@ class HarmonyConstraint(Constraint):
             'PAD "assistant"',
         )
         role *= parser.has_ended_message
-        lines = ["PAD: / {0,2}/"]
+        lines = ["PAD: / {0,2}/" if parser.pads_markers else 'PAD: ""']
 
         def text(body: str) -> str:
             lines.append(f"{(name := f'T{len(lines)}')}: {body}")
