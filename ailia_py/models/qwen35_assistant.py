@@ -1,6 +1,7 @@
 """Qwen 3.5's drafting block, as an MTP assistant. It keeps keys and values of its own."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from ailia_py.errors import InvalidInputError
 
 from .blocks import project, rotate_and_store
 from .decoder import Decoder
-from .qwen35 import Qwen35
+from .qwen35 import Qwen35, Qwen35Block
 from .stack import BlockStack
 from .state import LayerState, RecurrentState
 from .step import ForwardContext, Step
@@ -79,7 +80,7 @@ class Qwen35Assistant(BlockStack):
         Only their keys and values are computed.
         """
         context = self.new_context(embeddings, step.rotary_positions[None], step)
-        block, layer = self.blk[0], context.layers[0]
+        block, layer = cast(Qwen35Block, self.blk[0]), context.layers[0]
         assert layer is not None
         rows = context.state_rows(replace(layer, cache_layer=1), (1, residual.shape[-1]))
         hidden = ops.causal_conv(self.target.output_norm(residual)[0], self.shift, rows)[None]

@@ -223,7 +223,8 @@ def causal_conv(x: Tensor, weight: Tensor, rows: StateRows, silu: bool = False) 
     launch(
         conv_kernel,
         (tokens, blocks(width, channels)),
-        *(out, aligned(x), aligned(weight), *_row_arguments(rows, (taps - 1, width))),
+        out,
+        *(aligned(x), aligned(weight), *_row_arguments(rows, (taps - 1, width))),
         WIDTH=width,
         TAPS=taps,
         SILU=silu,
@@ -249,7 +250,8 @@ def delta_rule(
         launch(
             kernel,
             (programs, value_heads, blocks(size, columns)),
-            *(out, *arguments),
+            out,
+            *arguments,
             KEY_HEADS=(count - value_heads) // 2,
             HEADS=value_heads,
             SIZE=size,
