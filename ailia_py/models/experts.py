@@ -133,6 +133,8 @@ def _point_at(layer: nn.Module, stack: Stack, index: int) -> nn.Module:
 
 def _with_own_storage(view: Tensor) -> Tensor:
     """The same memory, in a form that is saved without the rest of the stack."""
+    if view.is_meta:
+        return view
     start = view.storage_offset() * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]
     return view.new_empty(0).set_(storage, 0, view.shape)

@@ -31,6 +31,10 @@ class LazyList(DeferredList):
     def is_closed(self) -> bool:
         return self.size > 0 and self._opened is None
 
+    @property
+    def is_open(self) -> bool:
+        return self._opened is not None
+
     def is_as_made(self) -> bool:
         """Whether each module is what `make` gives: no hook, no other layer, weight or setting."""
         return self.size > 0 and (self._opened is None or self._opened == self._describe())

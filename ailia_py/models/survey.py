@@ -71,7 +71,7 @@ class Watcher:
     def __init__(self, model: nn.Module) -> None:
         self.model = weakref.ref(model)
         self._tree: _Tree | None = None
-        self._was_hooked = False
+        self._use = False, False  # whether it was hooked, and being trained, at the last look
         self._reported: set[type] = set()
 
     def survey(self) -> Survey:
@@ -102,13 +102,20 @@ class Watcher:
         if (model := self.model()) is None:
             raise ReferenceError("the model that was watched no longer exists")
         tree = self._tree
-        # Removing a hook changes no table's members, but may leave a lazy list unused.
-        if tree is None or tree.differs_from(model) or (self._was_hooked and not tree.hooked()):
-            self._tree = tree = None  # it refers to every module
-            for each in [each for each in _walk(model) if isinstance(each, LazyList)]:
-                each.close()
-            self._tree = tree = _Tree(model)
-        self._was_hooked = hooked = tree.hooked()
+        if changed := tree is None or tree.differs_from(model):
+            tree = _Tree(model)
+        assert tree is not None
+        hooked = tree.hooked()
+        if tree.open_lists:
+            # A training loop would open them again at each step, through `parameters()`.
+            training = torch.is_grad_enabled() and bool(tree.trained())
+            changed, self._use = changed or self._use != (hooked, training), (hooked, training)
+            if changed and not training:
+                open_lists, tree, self._tree = tree.open_lists, None, None  # they refer to all
+                for each in open_lists:
+                    each.close()
+                tree = _Tree(model)
+        self._tree = tree
         return model, tree, internals.is_hooked(model) or hooked
 
 
@@ -124,6 +131,7 @@ class _Tree:
         self._descendants, self._states = modules[1:], states[1:]
         self._types = list(map(type, modules))
         self.mapped = [each for each in self._descendants if isinstance(each, MappedEmbedding)]
+        self.open_lists = [m for m in modules if isinstance(m, LazyList) and m.is_open]
         self._hooks = list(chain.from_iterable(map(internals.hook_tables, self._states)))
         self._hooks_registered = internals.hooks_registered()
 

@@ -161,6 +161,7 @@ def test_an_expert_that_is_held_moves_with_its_model():
     assert torch.equal(model(IDS), before) and model.blk[0].experts.is_as_made()
     weight.neg_()
     assert error(model(IDS), before) > 0.01
+    assert all(each.is_meta for each in model.blk[1].to("meta").parameters())
 
 
 def test_the_state_has_each_expert_apart():
@@ -176,7 +177,9 @@ def test_an_adapter_on_one_expert_trains_and_comes_off():
     before = model(IDS)
     _, b = ailia_py.attach_lora(model, "blk.0.experts.3.ffn_down")
     model(IDS).square().sum().backward()
-    assert b.grad.any()
+    assert b.grad.any() and not any(are_closed(model))  # a training loop keeps asking for them
+    with torch.no_grad():
+        assert are_closed(model) == [False, True, True, True]
     ailia_py.detach_lora(model)
     assert torch.equal(model(IDS), before) and all(are_closed(model))
 
