@@ -49,3 +49,10 @@ def test_a_wheel_holds_the_source_and_serves_old_paths(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", program], cwd=site, env=environment)
     paths = [Path(os.fsdecode(line)) for line in output.splitlines()]
     assert len(paths) == 4 and all(path.is_relative_to(site) for path in paths)
+
+
+def test_search_pattern_still_gives_one_terminal():
+    from ailia_py.chat.lark import accepts, search_pattern
+
+    grammar = f"start: TEXT\nTEXT: {search_pattern('^a+$|b[0-9]')}"
+    assert [accepts(grammar, text) for text in ("aa", "xb1y", "ab")] == [True, True, False]

@@ -5,6 +5,9 @@ import json
 import re
 from typing import Any
 
+from ailia_py.chat.grammar.characters import raw
+from ailia_py.chat.grammar.pattern import PatternTerminals
+
 __all__ = [
     "BLANKS",
     "accepts",
@@ -13,6 +16,7 @@ __all__ = [
     "json_rule",
     "literal",
     "parser_limits",
+    "search_pattern",
 ]
 
 BLANKS = r"/[ \n]{1,4}/?"  # bounded, or a model could write nothing else
@@ -24,6 +28,11 @@ def literal(text: str) -> str:
 
 def json_rule(schema: dict[str, Any]) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
+
+
+def search_pattern(pattern: str) -> str:
+    """A terminal for the texts in which a JSON Schema `pattern` finds a match."""
+    return PatternTerminals("({})".format, lambda each: f"/{raw(each)}/").search(pattern)
 
 
 def parser_limits() -> Any:
