@@ -171,6 +171,14 @@ def test_typed_parts_give_the_ids_of_transformers(theirs, template, kinds):
     assert positions == [i for i, token in enumerate(expected) if token == image]
 
 
+def test_a_template_must_read_the_messages_but_may_alter_them():
+    messages = [message_from_struct("user", "Hi")]
+    with pytest.raises(InvalidInputError, match="drops"):
+        ChatFormat(byte_level(), "{prompt}").prompt(messages)
+    shouting = ChatFormat(byte_level(), "{{ messages[0].content | upper }}")
+    assert byte_level().decode(shouting.prompt(messages).ids) == "HI"
+
+
 def test_media_needs_a_layout_and_a_template_that_shows_it():
     messages = [message_from_struct("user", "<__media__>", [open_image(PICTURE)])]
     with pytest.raises(StateError, match=r"messages\[0\].*projector"):

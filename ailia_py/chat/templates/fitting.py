@@ -54,7 +54,7 @@ class Fitter:
         """
         chosen, readable = self._needed
         if not readable:
-            return None if continuing else chosen
+            return None if continuing or self._ignores_messages else chosen
         unfit = {adapt.end_with_user, adapt.as_transcript} if continuing else set()
         steps = itertools.accumulate(_FALLBACKS, frozenset.union, initial=chosen)
         for each in dict.fromkeys(step - unfit for step in steps):
@@ -62,6 +62,15 @@ class Fitter:
             if text is not None and all(name in text for name in self._declared):
                 return each
         return None
+
+    @cached_property
+    def _ignores_messages(self) -> bool:
+        """Unlike a template that alters a question's text, or refuses it in its own words."""
+        questions = ([{"role": "user", "content": text}] for text in ("Why?", "How much?"))
+        try:
+            return len({self._render(each, self._needed[0], ()) for each in questions}) == 1
+        except InvalidInputError:
+            return False
 
     @cached_property
     def _declared(self) -> list[str]:
