@@ -14,6 +14,7 @@ from ailia_kernels import FORMATS, Packed, Stack, ops
 from ailia_kernels.operands import TILE_ROWS
 from ailia_kernels.reference import FLOAT_TYPES
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
+from ailia_loaders.gguf.header import CUT_OFF
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 
 from .fused import split_rows
@@ -144,6 +145,10 @@ class Weights:
     ) -> Tensor:
         info = self.info(name, shape)
         dtype = dtype or self.dtype
+        # Downloaders make the whole file first. A warning only, since people also zero layers.
+        if name.endswith("norm.weight") and not info.data.numpy().any():
+            problem = f"{self.file.path.name} has norms that are all zero"
+            warnings.warn(f"{problem}: unless that is meant, {CUT_OFF}", RuntimeWarning, 1)
         if info.type in FLOAT_TYPES:
             values = info.data.view(FLOAT_TYPES[info.type]).to(self.device, dtype, copy=True)
         else:

@@ -215,7 +215,9 @@ def test_a_flac_that_counts_too_few_samples():
 @pytest.mark.parametrize("share", [0.5, 0.9])
 def test_a_cut_off_file_is_refused(kind, share):
     data = recording(kind)
-    with pytest.raises(MediaBufferError, match=r"cut off|not valid|no audio track"):
+    with pytest.raises(
+        MediaBufferError, match="cut off" if kind == "m4a" else "cut off|not valid|no audio"
+    ):
         open_audio(data[: int(len(data) * share)])
 
 

@@ -149,6 +149,13 @@ def test_a_jpeg_that_lacks_more_is_refused_wherever_it_ends(options):
             pixels(data[:end])
 
 
+def test_zeros_after_a_jpeg_are_not_pixels():
+    data = encode("JPG", noise(64, 64))
+    assert np.array_equal(pixels(data + bytes(5000)), pixels(data))
+    with pytest.raises(MediaBufferError, match="cut off"):
+        pixels(data[: len(data) // 2] + bytes(50_000))
+
+
 def test_damaged_exif_is_ignored():
     assert pixels(encode("JPG", noise(12, 8), exif=b"Exif\0\0garbage!")).shape == (8, 12, 3)
 

@@ -69,3 +69,10 @@ def test_a_model_that_maps_nothing_outlives_its_file(tmp_path):
     before = model(IDS)
     truncate(path)
     assert torch.equal(model(IDS), before)
+
+
+def test_a_download_that_stopped_in_a_file_of_full_size_is_reported(tmp_path):
+    data = tiny_llama().gguf().read_bytes()
+    (path := tmp_path / "half.gguf").write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with pytest.warns(RuntimeWarning, match="all zero.*cut off"):
+        load_model(path, "cpu")

@@ -170,6 +170,8 @@ def _open_recording(data: bytes) -> sndfile.Recording | ffmpeg.Recording:
         raise ValueError(f"{cause} {NEEDS_EXTRA}") from error
     if track := ffmpeg.Recording.open(data):
         return track
+    if data.startswith(b"ftyp", 4):  # a recorder writes the index last
+        raise ValueError("it begins as M4A or MP4 does, but is damaged or cut off")
     raise ValueError(f"it is not valid {_FORMAT_NAMES} data")
 
 

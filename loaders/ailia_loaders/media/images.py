@@ -147,6 +147,8 @@ def _decode(content: Content, orientation: int) -> Image.Image:
 
 
 def _decode_with_pillow(data: bytes) -> Image.Image:
+    if data.startswith(jpeg.MAGIC) and data.endswith(bytes(16)):
+        data = data.rstrip(b"\0")  # the rest of an unfinished download, which decodes as pixels
     image = _open_with_pillow(data)
     try:
         image.load()

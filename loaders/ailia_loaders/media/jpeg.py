@@ -5,8 +5,9 @@ import re
 
 from PIL import Image, JpegImagePlugin
 
-__all__ = ["decode_unterminated"]
+__all__ = ["MAGIC", "decode_unterminated"]
 
+MAGIC = b"\xff\xd8"
 _END = b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _START_OF_SCAN = b"\xda"
