@@ -15,6 +15,7 @@ from .gemma2 import Gemma2
 from .gemma3 import Gemma3
 from .gemma3n import Gemma3n
 from .gemma4 import Gemma4
+from .gpt_oss import GptOss
 from .granite import Granite
 from .lfm2 import Lfm2
 from .llama import Llama
@@ -48,6 +49,7 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "gemma3": Gemma3,
     "gemma3n": Gemma3n,
     "gemma4": Gemma4,
+    "gpt-oss": GptOss,
     "granite": Granite,
     "lfm2": Lfm2,
     "llama": Llama,

@@ -53,10 +53,12 @@ def rotary_from(
     local: bool = False,
     interleaved: bool = False,
     divisors: str = "rope_freqs",
+    rounds_ramp: bool = True,
 ) -> Rotary:
     """The rotary of a model's global layers, or of its sliding ones, which are never scaled.
 
-    `divisors` names the tensor that slows each frequency, if the file has it.
+    `divisors` names the tensor that slows each frequency, if the file has it. With `rounds_ramp`,
+    YaRN's ramp starts and ends at whole pairs.
     """
     suffix = "_swa" if local else ""
     if head_size > _LARGEST_HEAD:  # no tensor bounds it where no layer has this rotary
@@ -78,7 +80,7 @@ def rotary_from(
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
-        ramp = _yarn_ramp(hparams, size, base).to(frequencies)
+        ramp = _yarn_ramp(hparams, size, base, rounds_ramp).to(frequencies)
         frequencies = frequencies.lerp(frequencies / factor, ramp)
         gain *= _stated_yarn_gain(hparams, factor)
     elif scaling not in ("none", "longrope"):
@@ -109,7 +111,7 @@ def _stated_yarn_gain(hparams: Hyperparameters, factor: float) -> float:
     )
 
 
-def _yarn_ramp(hparams: Hyperparameters, size: int, base: float) -> Tensor:
+def _yarn_ramp(hparams: Hyperparameters, size: int, base: float, rounded: bool) -> Tensor:
     """From 0 for pairs that turn `beta_fast` times in the trained context, to 1 at `beta_slow`."""
     if base <= 1:
         raise hparams.broken("rope.freq_base", f"{base}, and YaRN needs more than 1")
@@ -121,5 +123,7 @@ def _yarn_ramp(hparams: Hyperparameters, size: int, base: float) -> Tensor:
         return size / 2 * math.log(context / (turns * math.tau), base)
 
     fast, slow = pair("yarn_beta_fast", 32.0), pair("yarn_beta_slow", 1.0)
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
+    if rounded:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    first, last = max(fast, 0), min(slow, size - 1)
     return ((torch.arange(size // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)

@@ -38,6 +38,10 @@ def test_pre_tokenizers_are_recognised_from_transformers_definitions(copy_of):
     assert vocabulary_with(folder)["tokenizer.ggml.pre"] == "smollm"
     llama3 = split_by(TikTokenConverter().pattern)
     assert vocabulary_with(folder, pre_tokenizer=llama3)["tokenizer.ggml.pre"] == "llama-bpe"
+    letters = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
+    words = "".join(letters % tuple(x) + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|" for x in ("*+", "+*"))
+    o200k = split_by(words + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+")
+    assert vocabulary_with(folder, pre_tokenizer=o200k)["tokenizer.ggml.pre"] == "gpt-4o"
     for name, kind in (("gpt-2", "GPT2Tokenizer"), ("qwen2", "Qwen2Tokenizer")):
         backend = getattr(transformers, kind)().backend_tokenizer
         parts = {"pre_tokenizer": backend.pre_tokenizer, "normalizer": backend.normalizer}

@@ -31,12 +31,9 @@ class HarmonyConstraint(Constraint):
     def _header_grammar(self) -> str:
         """Each text between two markers is one terminal, as the lexer gives nothing back."""
         parser, symbol = self._parser, self._format.symbol
-        start, channel, role = (
-            symbol(START) * parser.has_ended_message,
-            symbol(CHANNEL),
-            'PAD "assistant"',
-        )
-        role *= parser.has_ended_message
+        # The prompt has begun the first header.
+        start, role = (symbol(START), 'PAD "assistant"') if parser.has_ended_message else ("", "")
+        channel = symbol(CHANNEL)
         lines = ["PAD: / {0,2}/" if parser.pads_markers else 'PAD: ""']
 
         def text(body: str) -> str:

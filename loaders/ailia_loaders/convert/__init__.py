@@ -14,6 +14,7 @@ from ailia_loaders.convert import (
     gemma4,
     gemma4_projector,
     gemma4_unified,
+    gpt_oss,
     granite,
     idefics3,
     lfm2,
@@ -64,6 +65,7 @@ MODELS: dict[str, Converter] = {
     "gemma4_text": gemma4.describe,
     "gemma4_unified": gemma4.describe,
     "gemma4_unified_text": gemma4.describe,
+    "gpt_oss": gpt_oss.describe,
     "granite": granite.describe,
     "granitemoehybrid": granite.describe_dense_hybrid,
     "idefics3": llama.describe,
@@ -183,5 +185,6 @@ def _write(
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    types = choose_types(shapes, file_type) | override_types(shapes, tensor_types)
+    packed = {name: tensor.packed_as for name, tensor in tensors.items() if tensor.packed_as}
+    types = choose_types(shapes, file_type) | packed | override_types(shapes, tensor_types)
     write_gguf(output, general | metadata, tensors, types, inputs=checkpoint.files())

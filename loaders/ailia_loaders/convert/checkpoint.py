@@ -57,7 +57,10 @@ class Checkpoint:
         self.model_type = self._settings.get("model_type")
         if not isinstance(self.model_type, str):
             raise BrokenFileError(f"{folder / 'config.json'} names no model_type")
-        if self._settings.get("quantization_config"):
+        quantized = self._settings.get("quantization_config")
+        method = quantized.get("quant_method") if isinstance(quantized, dict) else None
+        self.is_mxfp4 = (self.model_type, method) == ("gpt_oss", "mxfp4")  # as it is published
+        if quantized and not self.is_mxfp4:
             raise UnsupportedError(
                 f"{folder} is already quantized (config.json has a quantization_config); "
                 "convert the model's 16- or 32-bit checkpoint"
@@ -99,13 +102,17 @@ class Checkpoint:
         with self._blaming_config():
             return CONFIG_MAPPING[self.model_type].from_dict(self._settings)
 
-    def decoder_tensors(self) -> dict[str, TensorSource]:
-        """The language model's tensors, named as in a text-only checkpoint."""
+    def decoder_tensors(self, without: str | None = None) -> dict[str, TensorSource]:
+        """The language model's tensors, named as in a text-only checkpoint.
+
+        Those whose names hold `without` are left to the caller.
+        """
         config = self.config.get_text_config()
         prefix = next(
             (p for p in _DECODER_PREFIXES if self._find(f"{p}embed_tokens.weight")), "model."
         )
         shapes = self._expected_shapes(config)
+        shapes = {name: shapes[name] for name in shapes if not (without and without in name)}
         tensors = {f"model.{name}": self._tensor(prefix + name, shapes[name]) for name in shapes}
         if self._find("lm_head.weight") or not self.config.tie_word_embeddings:
             head = self._tensor("lm_head.weight", shapes["embed_tokens.weight"])
@@ -124,6 +131,10 @@ class Checkpoint:
         """What transformers does not load: all of `shapes`, or none if the first is absent."""
         present = self._find(next(iter(shapes)))
         return {name: self._tensor(name, shape) for name, shape in shapes.items() if present}
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> TensorSource:
+        """One tensor, which must be there, in this shape."""
+        return self._tensor(name, shape)
 
     def _expected_shapes(self, config: Any) -> dict[str, tuple[int, ...]]:
         """What transformers would load, from a model built without any storage."""
@@ -176,7 +187,10 @@ class Checkpoint:
         with open_weights(path) as file:
             stored = file.get_slice(name)
             stored_shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
-        if dtype not in _FLOAT_TYPES:
+        if self.is_mxfp4 and name.endswith(("_blocks", "_scales")):
+            if dtype != "U8":
+                raise BrokenFileError(f"tensor {name} in {path} is {dtype}, not MXFP4's bytes")
+        elif dtype not in _FLOAT_TYPES:
             raise UnsupportedError(f"tensor {name} in {path} is {dtype}, not a 16- or 32-bit float")
         # Qwen3-VL's mixtures are published with each expert transposed.
         if wanted.endswith(tuple(_EXPERTS_APART)) and shape != stored_shape == (

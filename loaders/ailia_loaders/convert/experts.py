@@ -13,13 +13,21 @@ from ailia_loaders.convert.decoder import decoder_metadata, rope_settings
 from ailia_loaders.convert.writer import TensorSource
 from ailia_loaders.errors import BrokenFileError
 
-__all__ = ["describe_mixtral", "describe_qwen3_moe", "describe_qwen3_vl_moe", "describe_qwen35_moe"]
+__all__ = [
+    "describe_mixtral",
+    "describe_qwen3_moe",
+    "describe_qwen3_vl_moe",
+    "describe_qwen35_moe",
+    "expert_counts",
+]
 
 
 def describe_mixtral(checkpoint: Checkpoint) -> Conversion:
     config = checkpoint.config
     tensors = llama.llama_layout(_gate_and_up_apart(checkpoint.decoder_tensors()), config)
-    settings = rope_settings(config.rope_parameters) | _counts(config, config.num_local_experts)
+    settings = rope_settings(config.rope_parameters) | expert_counts(
+        config, config.num_local_experts
+    )
     settings["attention.sliding_window"] = config.sliding_window
     return decoder_metadata(checkpoint, "llama", settings), tensors
 
@@ -42,7 +50,7 @@ def _qwen3_moe(checkpoint: Checkpoint, architecture: str, own: dict[str, Any]) -
     require_setting(config, "mlp_only_layers", [])
     found = _gate_and_up_apart(checkpoint.decoder_tensors())
     tensors = rename(found, gguf.MODEL_ARCH.QWEN3MOE, config.num_hidden_layers)
-    settings = rope_settings(config.rope_parameters) | _counts(config, config.num_experts)
+    settings = rope_settings(config.rope_parameters) | expert_counts(config, config.num_experts)
     settings["expert_feed_forward_length"] = config.moe_intermediate_size
     return decoder_metadata(checkpoint, architecture, settings | own), tensors
 
@@ -50,7 +58,7 @@ def _qwen3_moe(checkpoint: Checkpoint, architecture: str, own: dict[str, Any]) -
 def describe_qwen35_moe(checkpoint: Checkpoint) -> Conversion:
     config = checkpoint.config.get_text_config()
     metadata, tensors = qwen35.describe(checkpoint, "qwen35moe")
-    settings = _counts(config, config.num_experts) | {
+    settings = expert_counts(config, config.num_experts) | {
         "expert_feed_forward_length": config.moe_intermediate_size,
         "expert_shared_feed_forward_length": config.shared_expert_intermediate_size,
     }
@@ -61,7 +69,7 @@ def describe_qwen35_moe(checkpoint: Checkpoint) -> Conversion:
     return metadata, _gate_and_up_apart(tensors)
 
 
-def _counts(config: Any, experts: int) -> dict[str, Any]:
+def expert_counts(config: Any, experts: int) -> dict[str, Any]:
     if not 0 < (used := config.num_experts_per_tok) <= experts:
         raise BrokenFileError(f"config.json has num_experts_per_tok = {used}, of {experts} experts")
     return {"expert_count": experts, "expert_used_count": used}

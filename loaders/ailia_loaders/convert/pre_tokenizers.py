@@ -44,6 +44,9 @@ _BYTE_LEVEL: dict[str, list[dict[str, Any]]] = {
     "tekken": _split(_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES),
 }
 
+# The same splits, written another way.
+_ALSO = {"gpt-4o": _split(_GPT4O)}  # gpt-oss
+
 _PREFIX = {"type": "Prepend", "prepend": "▁"}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 # Gemma splits at spaces once none is left.
@@ -62,7 +65,7 @@ def steps(definition: dict[str, Any]) -> list[dict[str, Any]]:
 
 def name_pre_tokenizer(found: list[dict[str, Any]]) -> str:
     for name, known in _BYTE_LEVEL.items():
-        if found == known:
+        if found in (known, _ALSO.get(name)):
             return name
     raise UnsupportedError(
         f"tokenizer.json has an unknown pre-tokenizer, {json.dumps(found, ensure_ascii=False)}; "

@@ -28,11 +28,13 @@ class TensorSource:
     """A tensor that is read only when its turn comes, and never has to be whole in memory.
 
     `pieces()` yields it in order: either floats, in whole rows, which the writer quantizes, or
-    uint8 bytes that are already packed in the type it is written as.
+    uint8 bytes that are already packed in the type it is written as. With `packed_as`, they are
+    rows of that type, which is then the one to write unless a user names another.
     """
 
     shape: tuple[int, ...]  # in PyTorch's order
     pieces: Callable[[], Iterable[torch.Tensor]]
+    packed_as: GGMLQuantizationType | None = None
 
     @classmethod
     def of(cls, values: torch.Tensor) -> Self:
@@ -85,6 +87,8 @@ def write_gguf(
         for name, tensor in tensors.items():
             written = 0
             for piece in tensor.pieces():
+                if tensor.packed_as not in (None, types[name]):
+                    piece = torch.from_numpy(gguf.dequantize(piece.numpy(), tensor.packed_as))
                 count = _write_piece(file, name, piece, types[name])
                 written += count
                 progress.advance(task, count)
