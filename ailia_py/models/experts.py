@@ -137,7 +137,7 @@ def _with_own_storage(view: Tensor) -> Tensor:
         return view
     start = view.storage_offset() * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]
-    return view.new_empty(0).set_(storage, 0, view.shape)
+    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
 def read_expert_counts(hparams: Hyperparameters) -> tuple[int, int]:

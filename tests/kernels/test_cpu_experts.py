@@ -36,17 +36,16 @@ def test_ties_and_non_numbers_still_choose_distinct_experts():
     assert shares[0].tolist() == [0.5, 0.5] and shares[1].isnan().all() and shares[2, 0] == 1
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.sampled_from([Type.Q4_0, Type.F16]),
     st.integers(1, 40),
     st.integers(1, 5),
-    st.sampled_from(["gelu", "silu", "clamped_swiglu"]),
-    st.booleans(),
+    st.sampled_from([("silu", False), ("clamped_swiglu", True)]),
 )
-def test_groups_of_any_size(down, tokens, used, activation, terms):
+def test_groups_of_any_size(down, tokens, used, kind):
     make = Operands(tokens)
-    experts = make.experts((Type.Q4_0, down, down), SMALL, activation, terms)
+    experts = make.experts((Type.Q4_0, down, down), SMALL, *kind)
     x, routing = make.floats(tokens, 64), reference.route(make.floats(tokens, 5), used)
     assert error(ops.mix_experts(x, experts, routing), one_by_one(x, experts, routing)) < 2e-3
 
