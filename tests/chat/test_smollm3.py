@@ -8,6 +8,7 @@ from support.chat import JSON_MARKERS, byte_level, call, calling, result, text_f
 TEMPLATE = """\
 {%- set system = messages[0].content if messages[0].role == 'system' else '' -%}
 {%- set thinks = '/no_think' not in system and (enable_thinking or '/think' in system) -%}
+{%- set empty = '' if thinks else '<think>\\n\\n</think>\\n' -%}
 <|im_start|>system
 {{ system.replace('/no_think', '').replace('/think', '') }}
 {%- if xml_tools and '/system_override' not in system -%}
@@ -15,7 +16,7 @@ Call in <tool_call>: {% for each in xml_tools %}{{ each | string }}{% endfor -%}
 {%- endif -%}
 {%- for message in messages if message.role != 'system' -%}
 <|im_start|>{{ message.role | replace('tool', 'user') }}
-{{ message.content }}<|im_end|>
+{{ empty if message.role == 'assistant' }}{{ message.content }}<|im_end|>
 {%- endfor -%}
 <|im_start|>assistant{{ '' if thinks else '<think></think>' }}"""
 TOOLS = [tool("weather")]
@@ -40,12 +41,21 @@ def test_the_template_lists_the_tools_and_calls_are_written_as_the_model_writes_
     text = text_for(chat, ROUND, TOOLS)
     assert "Call in <tool_call>: {'type': 'function', 'function': {'name': 'weather'" in text
     assert text.endswith(
-        "<|im_start|>assistant\nWait.\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\nWait.\n"
         '<tool_call>\n{"name": "weather", "arguments": {"city": "Tōkyō"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call><|im_end|>'
-        "<|im_start|>user\nrain<|im_end|><|im_start|>user\nsun<|im_end|>"
+        "<|im_start|>user\nThe function weather returned this result:\nrain<|im_end|>"
+        "<|im_start|>user\nThe function weather returned this result:\nsun<|im_end|>"
         "<|im_start|>assistant<think></think>"
     )
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("thought", ["", "Look it up."])
+def test_calls_follow_exactly_one_thought(chat, thought, thinking):
+    history = [user("Weather?"), calling(call()) | {"reasoning_content": thought}, result("rain")]
+    text = text_for(chat, history, TOOLS, thinking=thinking)
+    assert f"assistant\n<think>\n{thought}\n</think>\n<tool_call>" in text
 
 
 def test_tools_and_the_round_outlast_a_system_override(chat):

@@ -47,8 +47,9 @@ def reply_of(llm, history):
     return llm.get_response_json()
 
 
-def test_ailia_llm_completes_the_stock_round(llm):
-    llm.set_thinking(False)
+@pytest.mark.parametrize("thinking", [False, True])
+def test_ailia_llm_completes_the_stock_round(llm, thinking):
+    llm.set_thinking(thinking)
     llm.set_tools(EXAMPLE["TOOLS"])
     asking = reply_of(llm, [user(STOCK)])
     [call] = asking["tool_calls"]
@@ -56,6 +57,12 @@ def test_ailia_llm_completes_the_stock_round(llm):
     assert json.loads(call["function"]["arguments"]) == {"sku": "DEMO-1"}
     answer = reply_of(llm, [user(STOCK), asking, result("12", call["id"])])
     assert "12" in answer["content"] and "tool_calls" not in answer
+    assert all(bool(reply.get("reasoning_content")) == thinking for reply in (asking, answer))
+
+
+def test_ailia_llm_calls_no_tool_when_greeted(llm):
+    llm.set_thinking(False)
+    llm.set_tools(EXAMPLE["TOOLS"])
     assert "tool_calls" not in reply_of(llm, [user("Hello!")])
 
 
@@ -83,7 +90,6 @@ def test_the_tool_loop_tells_two_results_apart(engine):
 
     question = "How many DEMO-1 and DEMO-2 items are in stock?"
     history = run_tools(engine, question, [lookup_stock], sampling=Sampling(temperature=0))
-    print(history)
     assert [turn["content"] for turn in history if turn["role"] == "tool"] == ["12", "47"]
     assert history[-1]["content"].index("12") < history[-1]["content"].index("47")
 

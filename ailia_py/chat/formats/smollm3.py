@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat.formats.base import Turn
-from ailia_py.chat.formats.system_prompt import SystemPrompt
+from ailia_py.chat.formats.system_prompt import RESULT, SystemPrompt
 from ailia_py.chat.formats.tool_call_json import ToolCallJson
 from ailia_py.chat.templates.shield import Shield
 from ailia_py.chat.tools import Tool
@@ -21,6 +21,7 @@ __all__ = ["SmolLm3"]
 # The template takes "/think" in the system text as a switch and cuts it out, even from "</think>"
 # or "/home/thinkpad". This is the place behind the slash of those.
 _INSIDE_A_WORD = re.compile(r"(?<=[\w<]/)(?=think)|(?<=/)(?=think\w)")
+_THOUGHT = "<think>\n{}\n</think>\n"
 
 
 class SmolLm3(SystemPrompt):
@@ -34,15 +35,25 @@ class SmolLm3(SystemPrompt):
     def adapt(
         self, turns: list[Turn], tools: Sequence[Tool], shield: Shield
     ) -> tuple[list[Turn], list[Any]]:
+        # A thinking model that sees calls with no thought before them calls again and again.
+        for turn in turns:
+            if "tool_calls" in turn:
+                thought = _THOUGHT.format(turn.get("reasoning_content", ""))
+                turn["content"] = thought + turn["content"]
         if turns[0]["role"] == "system":
             system = turns[0]["content"] = _INSIDE_A_WORD.sub(shield.mark, turns[0]["content"])
             if "/system_override" in system:  # the template then leaves the tools out
                 return super().adapt(turns, tools, shield)
         for turn in turns:
-            calls = [_written(call["function"]) for call in turn.pop("tool_calls", ())]
-            if calls:
-                turn["content"] = "\n".join(filter(None, [turn["content"].rstrip(), *calls]))
+            if calls := [_written(call["function"]) for call in turn.pop("tool_calls", ())]:
+                turn["content"] = "\n".join([turn["content"].rstrip(), *calls])
+            elif turn["role"] == "tool":  # the template shows it as something that the user said
+                turn["content"] = RESULT.format(name=turn["name"], content=turn["content"])
         return ToolCallJson.adapt(self, turns, tools, shield)
+
+    def repair(self, text: str, thinking: bool) -> str:
+        # With thinking off, the template puts an empty thought before ours.
+        return super().repair(text.replace(_THOUGHT.format("") + "<think>", "<think>"), thinking)
 
 
 def _written(function: dict[str, Any]) -> str:
