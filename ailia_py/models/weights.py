@@ -146,7 +146,7 @@ class Weights:
         info = self.info(name, shape)
         dtype = dtype or self.dtype
         # Downloaders make the whole file first. A warning only, since people also zero layers.
-        if name.endswith("norm.weight") and not info.data.numpy().any():
+        if name.endswith("norm.weight") and _is_all_zero(info):
             problem = f"{self.file.path.name} has norms that are all zero"
             warnings.warn(f"{problem}: unless that is meant, {CUT_OFF}", RuntimeWarning, 1)
         if info.type in FLOAT_TYPES:
@@ -266,6 +266,10 @@ class Weights:
             return self.tensor(name, torch.bfloat16)
         # The rarer quantized types lose far more than bfloat16 does.
         return self.tensor(name, FLOAT_TYPES.get(info.type, torch.bfloat16))
+
+
+def _is_all_zero(info: TensorInfo) -> bool:
+    return not info.data.numpy().any()
 
 
 def _holds_bfloat16(info: TensorInfo) -> bool:

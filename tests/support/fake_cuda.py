@@ -92,6 +92,7 @@ def fake_gpu(patch):
     patch.setattr(JITFunction, "run", run)
     patch.setattr(ops, "tile", tile)
     patch.setattr(weights, "_holds_bfloat16", lambda info: True)  # as in the published files
+    patch.setattr(weights, "_is_all_zero", lambda info: False)
     patch.setattr(launch, "overlaps", lambda device: False)  # `variants` decides
     patch.setattr(descriptions, "_all_grids", cache(descriptions._all_grids.__wrapped__))
     patch.setattr(torch.cuda, "device_count", lambda: 1)
