@@ -79,12 +79,14 @@ class ChatFormat:
         tool_choice: Any = "auto",
         response_format: ResponseFormat | None = None,
         continue_final_message: bool = False,
+        reasoning_effort: str | None = None,
     ) -> Prompt:
         """The prompt for the reply to `messages`, offering `tools`, with `thinking` on or off.
 
         `layout` is the projector's, if one is open. `tool_choice` and `response_format` are those
         that `constraint` will get: the model is shown the format, and no tools if it may call none.
         With `continue_final_message`, the reply goes on from the assistant's last message.
+        `reasoning_effort`, in OpenAI's words, says how long to think if the template has levels.
         """
         if not messages:
             raise InvalidInputError("messages must not be empty")
@@ -97,7 +99,7 @@ class ChatFormat:
         if last and not (any(last.parts) or last.reasoning):  # the reply begins as any other
             messages, last = messages[:-1] or [Message("user")], None
         return self._for_tools(tools)._prompt(
-            messages, tools, thinking, layout, note, last is not None
+            messages, tools, thinking, layout, note, last is not None, reasoning_effort
         )
 
     def _prompt(
@@ -108,11 +110,12 @@ class ChatFormat:
         layout: Layout | None,
         note: str,
         continuing: bool,
+        effort: str | None,
     ) -> Prompt:
         self.check_tools(tools)
         media = _lay_out(messages, layout)
         renderer = self._renderer
-        text = renderer.render(messages, tools, thinking, note, continuing)
+        text = renderer.render(messages, tools, thinking, note, continuing, effort)
         pending, *pieces = re.split(renderer.media_pattern, text)
         if sorted(map(int, pieces[::2])) != list(range(len(media))):
             raise InvalidInputError("the chat template drops or repeats a message that has media")

@@ -91,6 +91,7 @@ class Service:
                 tool_choice=tool_choice,
                 response_format=answer,
                 continue_final_message=request.continues,
+                reasoning_effort=request.reasoning_effort,
             )
         sampling = self._checked_sampling(request, prompt, "messages")
         opener = chat.format.marker_ids.get(chat.format.call[0])

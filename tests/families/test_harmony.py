@@ -182,6 +182,13 @@ def test_a_history_keeps_its_words_its_thought_and_every_call():
     assert text_for(chat, thinking=False).endswith(f"<|channel|>analysis<|message|>{NEXT}")
 
 
+@pytest.mark.parametrize(("asked", "shown"), [(None, "usual"), ("low", "low"), ("max", "high")])
+def test_the_template_is_told_the_effort(asked, shown):
+    template = "{{ reasoning_effort | default('usual') }}" + HARMONY_TEMPLATE
+    chat = ChatFormat(byte_level(HARMONY_MARKERS), template)
+    assert text_for(chat, thinking=True, reasoning_effort=asked).startswith(shown)
+
+
 @pytest.fixture(params=["openai-gpt-oss-120b", "llm-jp-llm-jp-4.1-8b-thinking"])
 def published(request):
     if "LLAMA_CPP_MODELS" not in os.environ:

@@ -112,6 +112,14 @@ def test_whatever_the_constraint_allows_is_a_valid_call(seed):
     jsonschema.validate(arguments, schema)
 
 
+def test_an_effort_is_given_in_the_templates_own_words():
+    plain = chat_of("xml")
+    template = "{{ reasoning_effort | default('usual') }}" + plain.template
+    for extra, shown in (("", "usual"), ("{# xhigh #}", "xhigh")):
+        chat = ChatFormat(plain.tokenizer, template + extra)
+        assert text_for(chat, thinking=True, reasoning_effort="high").startswith(shown)
+
+
 @pytest.fixture(scope="module")
 def published():
     if "LLAMA_CPP_MODELS" not in os.environ:

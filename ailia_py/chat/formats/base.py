@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat.formats.call_reader import CallReader, Reading
@@ -14,9 +14,10 @@ from ailia_py.chat.tools import Tool
 if TYPE_CHECKING:
     from ailia_loaders.tokenizer import Tokenizer
 
-__all__ = ["ReplyFormat", "Turn", "one_call_a_turn"]
+__all__ = ["HIGH_EFFORTS", "ReplyFormat", "Turn", "one_call_a_turn"]
 
 Turn = dict[str, Any]  # a message as a template sees it
+HIGH_EFFORTS = ("high", "xhigh", "max")
 
 
 class ReplyFormat(ABC):
@@ -28,6 +29,7 @@ class ReplyFormat(ABC):
     call_ends_thought = False  # a call's opener counts inside a thought
     thought: tuple[str, str] | None = None
     thought_label = ""  # follows a thought's opener, and is no part of the thought
+    efforts: Mapping[str, str] = {}  # the template's word for each of OpenAI's reasoning efforts
     quote: str | None = None  # the token around raw strings
     markers_count_anywhere = False  # also with no tools set, and after content or inside a thought
     tools_variable = "tools"  # what the template calls them

@@ -12,7 +12,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ailia_py.chat.formats.base import ReplyFormat, Turn, one_call_a_turn
+from ailia_py.chat.formats.base import HIGH_EFFORTS, ReplyFormat, Turn, one_call_a_turn
 from ailia_py.chat.formats.call_reader import CallReader, Reading
 from ailia_py.chat.grammar.lark import BLANKS
 from ailia_py.chat.grammar.rules import JsonRules
@@ -43,6 +43,7 @@ class Harmony(ReplyFormat):
     def __init__(self, template: str, tokenizer: Tokenizer) -> None:
         super().__init__(template, tokenizer)
         self._shows_one_call = "tool_calls[0]" in template
+        self.efforts = {"low": "low", "medium": "medium"} | dict.fromkeys(HIGH_EFFORTS, "high")
         self._preamble = new_mark()
 
     @staticmethod

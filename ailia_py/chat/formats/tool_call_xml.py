@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
+from ailia_py.chat.formats.base import HIGH_EFFORTS
 from ailia_py.chat.formats.call_reader import CallReader, Reading, quoted, scalar_json
 from ailia_py.chat.formats.tool_call_json import ToolCallJson
 from ailia_py.chat.formats.tool_call_xml_grammar import CLOSER, ParameterRules, branches, objects
@@ -31,6 +32,11 @@ _LONGEST_WORD = len("false")
 class ToolCallXml(ToolCallJson):
     name = "tool_call XML"
     call_ends_thought = True  # the prompt opens the thought, and a model may forget to close it
+
+    def __init__(self, template: str, tokenizer: Tokenizer) -> None:
+        super().__init__(template, tokenizer)
+        if "xhigh" in template:  # Qwen 3.8's, which refuses "high"
+            self.efforts = {"low": "low", "medium": "medium"} | dict.fromkeys(HIGH_EFFORTS, "xhigh")
 
     @staticmethod
     def fits(template: str, tokenizer: Tokenizer) -> bool:

@@ -65,6 +65,7 @@ class Renderer:
         thinking: bool,
         note: str = "",
         continuing: bool = False,
+        effort: str | None = None,
     ) -> str:
         """The prompt, with all the text of `messages`.
 
@@ -93,7 +94,7 @@ class Renderer:
         if last is not None:
             whole = [*turns, last | {"content": last["content"] + self._end_mark}]
             if (chosen := fitter.fit(whole, continuing=True)) is not None:
-                text = self._write(whole, chosen, tools, thinking)
+                text = self._write(whole, chosen, tools, thinking, effort)
                 if self._end_mark not in text:
                     raise InvalidInputError("the chat template drops the last message's text")
                 return text.partition(self._end_mark)[0]
@@ -101,10 +102,17 @@ class Renderer:
             turns, thinking = turns or [user_turn()], False
         if (chosen := fitter.fit(turns)) is None:
             raise InvalidInputError("the chat template drops some of these messages")
-        return self._write(turns, chosen, tools, thinking) + (last["content"] if last else "")
+        return self._write(turns, chosen, tools, thinking, effort) + (
+            last["content"] if last else ""
+        )
 
     def _write(
-        self, turns: list[Turn], chosen: Adaptations, tools: Sequence[Tool], thinking: bool = False
+        self,
+        turns: list[Turn],
+        chosen: Adaptations,
+        tools: Sequence[Tool],
+        thinking: bool = False,
+        effort: str | None = None,
     ) -> str:
         for adaptation in filter(chosen.__contains__, BEFORE_FORMAT):
             turns = adaptation(turns)
@@ -112,7 +120,7 @@ class Renderer:
         for adaptation in filter(chosen.__contains__, AFTER_FORMAT):
             turns = adaptation(turns)
         turns = [turn | {"content": self._content(turn)} | _thought(turn) for turn in turns]
-        text = self._format.repair(self._run(turns, declarations, thinking), thinking)
+        text = self._format.repair(self._run(turns, declarations, thinking, effort), thinking)
         text = self._media_behind_results(text)
         return text.lstrip() if self._bos and text.lstrip().startswith(self._bos) else text
 
@@ -128,7 +136,12 @@ class Renderer:
                 pieces[index] = self.media_pattern.sub("", result) + end + media + after
         return opener.join(pieces)
 
-    def _run(self, turns: list[Turn], tools: list[Any] | None, thinking: bool) -> str:
+    def _run(
+        self, turns: list[Turn], tools: list[Any] | None, thinking: bool, effort: str | None = None
+    ) -> str:
+        variables: dict[str, Any] = {self._format.tools_variable: tools or self._no_tools}
+        if effort in self._format.efforts:  # templates take their default only if it is undefined
+            variables["reasoning_effort"] = self._format.efforts[effort]
         return self._template.render(
             messages=turns,
             documents=None,
@@ -136,7 +149,7 @@ class Renderer:
             enable_thinking=thinking,
             bos_token=self._bos,
             eos_token=self._eos,
-            **{self._format.tools_variable: tools or self._no_tools},
+            **variables,
         )
 
     def _try(self, *turns: tuple[str, Any]) -> str:
