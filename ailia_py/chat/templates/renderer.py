@@ -140,8 +140,8 @@ class Renderer:
         self, turns: list[Turn], tools: list[Any] | None, thinking: bool, effort: str | None = None
     ) -> str:
         variables: dict[str, Any] = {self._format.tools_variable: tools or self._no_tools}
-        if effort in self._format.efforts:  # templates take their default only if it is undefined
-            variables["reasoning_effort"] = self._format.efforts[effort]
+        if level := self._format.efforts.get(effort or ""):  # a default needs it undefined
+            variables["reasoning_effort"] = level
         return self._template.render(
             messages=turns,
             documents=None,
