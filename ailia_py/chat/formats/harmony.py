@@ -44,6 +44,7 @@ class Harmony(ReplyFormat):
         super().__init__(template, tokenizer)
         self._shows_one_call = "tool_calls[0]" in template
         self.efforts = {"low": "low", "medium": "medium"} | dict.fromkeys(HIGH_EFFORTS, "high")
+        self.content_type = " json" if f"{CONSTRAIN} json" in template else "json"
         self._preamble = new_mark()
 
     @staticmethod

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from ailia_py.chat.formats.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, RECIPIENT, START
+from ailia_py.chat.formats.harmony import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    MESSAGE,
+    RECIPIENT,
+    START,
+    Harmony,
+)
 from ailia_py.chat.formats.harmony_parser import HarmonyParser
 from ailia_py.chat.formats.reply import State
 from ailia_py.chat.grammar.constraint import STOP, Constraint
@@ -13,6 +21,7 @@ __all__ = ["HarmonyConstraint"]
 
 class HarmonyConstraint(Constraint):
     parser_type = HarmonyParser
+    _format: Harmony
     _parser: HarmonyParser
 
     def _grammar(self, state: State) -> str | None:
@@ -44,7 +53,10 @@ class HarmonyConstraint(Constraint):
             """With or without a content type."""
             ways = [text(f'{body} " json"?')]
             if CONSTRAIN in self._format.marker_ids:
-                before, kind = text(f'{body} " "?'), text('PAD "json"')
+                before, kind = (
+                    text(f'{body} " "?'),
+                    text(f'PAD ("json" | "{self._format.content_type}")'),
+                )
                 ways.append(f"{before} {symbol(CONSTRAIN)} {kind}")
             return f"({' | '.join(ways)})"
 
