@@ -1,6 +1,7 @@
 """The `granite` architecture: Llama with multipliers for embeddings, scores, branches, logits."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class Granite(Llama):
         super().build(hparams, weights)
         self.embedding_scale = hparams.real("embedding_scale", 0.0) or 1.0
         self.logit_scale = 1 / (hparams.real("logit_scale") or 1.0)  # the file's is a divisor
-        for block in self.blk:
+        for block in cast(list[GraniteBlock], self.blk):
             block.residual_scale = hparams.real("residual_scale", 0.0) or 1.0
         if not hparams.get("rope.scaling.finetuned", True):  # here, whether there is a rotary
             self.rotary = self.rotary.still()
