@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ailia_kernels import LayerCache, Norm, Rotation, Scoring, SlotMapping, ops, reference
-from ailia_kernels.cpu import isa
+from ailia_kernels.cpu import isa, matmul
 from ailia_kernels.selfcheck import paged
 from support.blocks import error
 
@@ -64,6 +64,17 @@ def test_many_rows_times_a_16_bit_matrix(monkeypatch, narrow, bound):
     torch.manual_seed(0)
     x, weight = torch.randn(20, 96), torch.randn(30, 96).bfloat16()
     assert error(ops.project(x, [weight])[0], x @ weight.float().T) < bound
+
+
+def test_a_large_16_bit_matrix_is_widened_in_parts_also_in_a_replay(monkeypatch):
+    monkeypatch.setattr(isa, "fast_bfloat16", lambda: False)
+    monkeypatch.setattr(matmul, "_WIDENED_BYTES", 7 * 96 * 4)
+    torch.manual_seed(0)
+    x, weight = torch.randn(20, 96), torch.randn(30, 96).half()
+    first, replay = ops.capture(lambda: ops.project(x, [weight])[0], x.device)
+    assert error(first, x @ weight.float().T) < 1e-6
+    x.normal_()
+    assert error(replay(), x @ weight.float().T) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

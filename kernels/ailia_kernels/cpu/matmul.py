@@ -17,6 +17,7 @@ from .rows import ELEMENTS_PER_TASK, rms_norm, vectorizable
 # Of weights, for one task: a long stream if they are read once, else what fits a core's cache.
 _STREAMED_BYTES, _REUSED_BYTES = 1 << 20, 1 << 18
 _FEW_ROWS = 8  # above this, PyTorch multiplies unquantized matrices faster
+_WIDENED_BYTES = 1 << 23  # of a large 16-bit matrix at a time: fresh memory is slow to touch
 _DENSE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -60,7 +61,12 @@ def _dense_matmul(x: Tensor, weight: Tensor) -> Tensor:
         return out
     if rows > _FEW_ROWS and weight.itemsize == 2 and isa.fast_bfloat16():
         return F.linear(_padded(x.bfloat16()), weight.bfloat16())[:rows].float()
-    return F.linear(x, weight.float())
+    if weight.dtype == torch.float32 or 4 * weight.numel() <= 2 * _WIDENED_BYTES:
+        return F.linear(x, weight.float())
+    out, step = empty(rows, outputs), max(1, _WIDENED_BYTES // (4 * width))
+    for part, products in zip(weight.split(step), out.split(step, 1), strict=True):
+        torch.mm(x, part.float().T, out=products)
+    return out
 
 
 def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None) -> list[Tensor]:
