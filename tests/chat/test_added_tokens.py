@@ -26,6 +26,7 @@ from support.chat import (
     tool,
     user,
 )
+from support.constrained import HARMONY_MARKERS, HARMONY_TEMPLATE
 
 TEMPLATE = """\
 {{- bos_token }}You are Acme's helper.
@@ -162,6 +163,19 @@ FAMILIES = {  # a template, and its markers: for turns, thoughts, media and call
         + "[AVAILABLE_TOOLS]{# [TOOL_CALLS] [ARGS] [THINK] [/THINK] #}",
         ["[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
     ),
+    "tool_call XML": (
+        TURNS.replace("OPEN", "<|im_start|>").replace("CLOSE", "<|im_end|>")
+        + "{# <tool_call> <function= <parameter= <think> </think> #}",
+        [*JSON_MARKERS, "<tool_response>", "<|vision_start|>"],
+    ),
+    "SmolLM3": (
+        TURNS.replace("OPEN", "<|im_start|>")
+        .replace("CLOSE", "<|im_end|>")
+        .replace("tools", "xml_tools")
+        + "{# <tool_call> <think> </think> #}",
+        [*JSON_MARKERS],
+    ),
+    "Harmony": ("{{ tools | tojson }}" + HARMONY_TEMPLATE, [*HARMONY_MARKERS]),
     "system prompt": (
         TURNS.replace("OPEN", "<start_of_turn>").replace("CLOSE", "<end_of_turn>"),
         [
@@ -186,7 +200,8 @@ def test_each_family_keeps_words_and_shields_markers_of_the_same_type(family):
         return Counter(chat.tokenizer.tokens[i] for i in ids if i in chat.tokenizer.added_ids)
 
     extra = count("<td>".join(["a", *markers, "z"])) - count("harmless")
-    assert set(extra) == {"<td>"} and extra["<td>"] >= 3 * len(markers)
+    words = {"<td>", "message"} if "<|message|>" in markers else {"<td>"}  # text spells this word
+    assert set(extra) == words and extra["<td>"] >= 3 * len(markers)
 
 
 def test_a_json_string_may_hold_words_but_no_markers():

@@ -314,7 +314,7 @@ def test_32000_tokens_of_gemma_3_12b_fit_4_gb():
     model = SimpleNamespace(
         layer_states=lambda: states,
         layout=tuple,
-        config=SimpleNamespace(context_length=131_072),
+        config=SimpleNamespace(context_length=131_072, rope_sections=()),
         device=torch.device("meta"),
         dtype=torch.float32,
         weight_mode="packed",

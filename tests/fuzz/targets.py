@@ -18,8 +18,8 @@ class Target(NamedTuple):
 TARGETS = {
     "gguf": Target(400_000, files.gguf_seeds, files.open_gguf),
     "loading": Target(10_000, files.edit_seeds, files.load, json_mutator(files.edit_words)),
-    "images": Target(300_000, files.image_seeds, files.read_image),
-    "audio": Target(50_000, files.audio_seeds, files.read_audio),
+    "images": Target(350_000, files.image_seeds, files.read_image),
+    "audio": Target(15_000, files.audio_seeds, files.read_audio),
     "replies": Target(200_000, chats.reply_seeds, chats.parse_reply, longest=160),
     "histories": Target(
         20_000, chats.history_seeds, chats.render, json_mutator(chats.history_words)

@@ -55,8 +55,20 @@ def test_products_match_the_gguf_package(
     assert ((product - eight_bit(x).double() @ weights.T).abs() <= bound).all()
 
 
-@pytest.mark.parametrize("instructions", isa.runnable())
-@each_type
+# Minimums, groups of 16, eight-bit codes, a codebook, and a grid.
+REPRESENTATIVE = {Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.IQ4_XS, Type.IQ3_S}
+
+
+def in_tiers(instructions, type, *more):
+    """Compiling takes the time, so only this processor's best set gets every type in CI."""
+    always = instructions == isa.runnable()[0] or type in REPRESENTATIVE
+    marks = () if always else pytest.mark.slow
+    return pytest.param(instructions, type, *more, marks=marks, id=f"{instructions}-{type.name}")
+
+
+@pytest.mark.parametrize(
+    ("instructions", "type"), [in_tiers(name, type) for name in isa.runnable() for type in FORMATS]
+)
 def test_the_largest_codes_do_not_overflow(monkeypatch, instructions, type):
     monkeypatch.setenv("AILIA_PY_ISA", instructions)
     stored = random_packed(type, 256, FORMATS[type].block_size)
@@ -110,11 +122,11 @@ TARGETS = [("arm-sdot", ARM), ("portable", ARM), ("avx-vnni", X86)]
 
 
 @pytest.mark.parametrize(
-    ("instructions", "triple", "type"),
-    [*((*target, type) for target in TARGETS for type in FORMATS), ("avx512", X86, Type.IQ3_S)],
-    ids=lambda value: getattr(value, "name", value),
+    ("instructions", "type", "triple"),
+    [in_tiers(name, type, triple) for name, triple in TARGETS for type in FORMATS]
+    + [in_tiers("avx512", Type.IQ3_S, X86)],
 )
-def test_products_compile_for_other_processors(instructions, triple, type):
+def test_products_compile_for_other_processors(instructions, type, triple):
     types = (torch.uint8, torch.uint8, torch.float32, int, int, int)
     constants = (("type", type), ("panel_rows", 1))
     code = machine_code(
