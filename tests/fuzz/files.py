@@ -18,7 +18,18 @@ from ailia_py.errors import AiliaError
 from ailia_py.models import read_model
 from ailia_py.models.weights import Weights
 from ailia_py.projectors import Projector
-from support import pictures, recordings, tiny, tiny_families, tiny_llama_kin, tiny_qwen35
+from support import (
+    pictures,
+    recordings,
+    tiny,
+    tiny_experts,
+    tiny_families,
+    tiny_gemma3n,
+    tiny_gpt_oss,
+    tiny_llama_kin,
+    tiny_qwen3vl,
+    tiny_qwen35,
+)
 
 _SMALL = {"hidden_size": 64, "intermediate_size": 64}
 MODELS = {
@@ -27,8 +38,12 @@ MODELS = {
     "lfm2": lambda: tiny_families.tiny_lfm2().gguf(),
     "mistral3": lambda: tiny_llama_kin.tiny_ministral3().gguf(),
     "qwen35": lambda: tiny_qwen35.tiny_qwen35().gguf(),
+    "gpt-oss": lambda: tiny_gpt_oss.tiny_gpt_oss().gguf(),
+    "gemma3n": lambda: tiny_gemma3n.tiny_gemma3n().gguf(),
+    "qwen3moe": lambda: tiny_experts.tiny_mixture(model_type="qwen3_moe").gguf(),
     "gemma3": lambda: tiny_families.tiny_gemma3().gguf(),
     "gemma4": lambda: tiny.tiny_gemma4().gguf("Q4_K_M"),
+    "qwen projector": lambda: tiny_qwen3vl.tiny_qwen_vision(architecture="qwen3vl").mmproj(),
     "gemma3 projector": lambda: tiny_families.tiny_gemma3().mmproj(),
     "gemma4 projector": lambda: tiny.tiny_gemma4().mmproj(),
     "idefics3 projector": lambda: tiny.tiny_idefics3().mmproj(),
@@ -181,5 +196,7 @@ def _encode(file):
     projector = Projector(Weights(file, "packed", torch.device("cpu")), image_tokens=few)
     media = [open_image(pictures.noise(8, 8))] * projector.has_vision
     for item in media + [open_audio((np.zeros(800), 16_000))] * projector.has_audio:
-        tokens = sum(entry for entry in projector.layout(item) if isinstance(entry, int))
-        assert projector.encode(item).shape == (tokens, projector.width)
+        runs = [entry for entry in projector.layout(item) if not isinstance(entry, str)]
+        tokens = sum(run if isinstance(run, int) else len(run) for run in runs)
+        rows, width = projector.encode(item).shape
+        assert rows == tokens and width % projector.width == 0  # wider with DeepStack

@@ -22,7 +22,7 @@ TARGETS = {
     "audio": Target(15_000, files.audio_seeds, files.read_audio),
     "replies": Target(200_000, chats.reply_seeds, chats.parse_reply, longest=160),
     "histories": Target(
-        20_000, chats.history_seeds, chats.render, json_mutator(chats.history_words)
+        30_000, chats.history_seeds, chats.render, json_mutator(chats.history_words)
     ),
     "schemas": Target(
         20_000, chats.schema_seeds, chats.constrain, json_mutator(chats.schema_words)
