@@ -1,6 +1,10 @@
-"""Files of real shapes and seeded weights. They time like real ones, and talk nonsense."""
+"""Files of real shapes and seeded weights. They time like real ones, and talk nonsense.
+
+Run as a script, with a path, it writes Qwen 3.5 4B in Q4_K_M.
+"""
 
 import math
+import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -261,3 +265,7 @@ def _blocks(type: Type, weights: int, spread: float, generator: torch.Generator)
     sample = Packed(blocks[:64], type, (len(blocks[:64]), format.block_size))
     set_scale(spread / float(reference.lookup(sample, torch.arange(sample.shape[0])).std()))
     return blocks
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]), qwen35_layout())
