@@ -1,6 +1,7 @@
 """Images on `qwen3vl` and `qwen35`: each path gives what one pass of transformers does."""
 
 import base64
+import ctypes
 import json
 import shutil
 from dataclasses import replace
@@ -109,6 +110,35 @@ def test_an_uncached_pass_matches_transformers(qwen):
     assert error(qwen.model(ids, embeddings=embeddings)[0], expected) < 1e-4
     text = ids[ids >= 0][None]
     assert error(qwen.model(text), qwen.tiny.reference(text).logits) < 1e-4
+
+
+@pytest.mark.parametrize("size", [(224, 96), (96, 256)])  # sizes that neither side changes
+def test_llama_cpp_gives_the_same_logits_after_an_image(qwen, size):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    mtmd = pytest.importorskip("llama_cpp.mtmd_cpp")
+    picture, question = noise(*size), "What is the weather like today?"
+    (ids, embeddings, _), _ = inputs_of(qwen, ["Look", picture, question])
+    ours = qwen.model(ids, embeddings=embeddings)[0, -1]
+
+    model = llama_cpp.Llama(str(qwen.tiny.gguf()), n_ctx=256, n_threads=1, verbose=False)
+    settings = mtmd.mtmd_context_params_default()
+    settings.n_threads, settings.warmup = 1, False
+    context = mtmd.mtmd_init_from_file(bytes(qwen.tiny.mmproj()), model.model, settings)
+    assert context
+    pixels = (ctypes.c_uint8 * len(picture.tobytes())).from_buffer_copy(picture.tobytes())
+    bitmaps = (mtmd.mtmd_bitmap_p_ctypes * 1)(mtmd.mtmd_bitmap_init(*size, pixels))
+    marker = mtmd.mtmd_default_marker().decode()
+    prompt = f"<|im_start|>user\nLook{marker}{question}<|im_end|>\n<|im_start|>assistant\n".encode()
+    text = mtmd.mtmd_input_text(text=prompt, text_len=len(prompt), parse_special=True)
+    chunks, end = mtmd.mtmd_input_chunks_init(), ctypes.pointer(llama_cpp.llama_pos())
+    assert mtmd.mtmd_tokenize(context, chunks, ctypes.byref(text), bitmaps, 1) == 0
+    assert mtmd.mtmd_helper_get_n_tokens(chunks) == ids.shape[1]
+    assert mtmd.mtmd_helper_eval_chunks(context, model.ctx, chunks, 0, 0, 256, True, end) == 0
+    theirs = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), ours.shape)
+    assert error(ours, theirs) < 2e-3
+    mtmd.mtmd_input_chunks_free(chunks)
+    mtmd.mtmd_bitmap_free(bitmaps[0])
+    mtmd.mtmd_free(context)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3vlmoe", "qwen35moe"])
