@@ -104,6 +104,11 @@ def _checked_hparams(file: GGUFFile, target: Decoder) -> Hyperparameters:
         raise UnsupportedError(
             f"{file.path.name} is in a fork's format ({architecture}); use a {_ARCHITECTURE} file"
         )
+    if architecture != _ARCHITECTURE and target.config.architecture != "gemma4":
+        raise InvalidInputError(
+            f"{file.path.name} cannot draft for a {target.config.architecture} model; "
+            "only gemma4, qwen35 and qwen35moe models take an assistant"
+        )
     if architecture != _ARCHITECTURE:
         raise InvalidInputError(f"{file.path.name} is {architecture!r:.60}, not {_ARCHITECTURE}")
     if target.config.architecture != "gemma4":

@@ -137,8 +137,11 @@ def test_an_assistant_that_does_not_fit_is_refused():
     engine, path = new_engine(), tiny_assistant()[1]
     with pytest.raises(InvalidInputError, match="not gemma4-assistant"):
         engine.load_assistant(tiny_llama().gguf())
+    llama = Engine(load_model(tiny_llama().gguf(), "cpu"))
     with pytest.raises(InvalidInputError, match="assists another model"):
-        Engine(load_model(tiny_llama().gguf(), "cpu")).load_assistant(path)
+        llama.load_assistant(path)
+    with pytest.raises(InvalidInputError, match="cannot draft for a llama model"):
+        llama.load_assistant(llama.model.path)
     engine.load_assistant(path)
     with pytest.raises(StateError, match="already open"):
         engine.load_assistant(path)
