@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ailia_kernels import Activation, ExpertStacks, Routing, Stack, ops, reference
 from ailia_kernels.torch_internals import has_global_hooks, without_buffers, without_children
+from ailia_py.errors import InvalidInputError
 
 from .blocks import gated_mlp, project
 from .config import Hyperparameters
@@ -21,6 +22,7 @@ from .weights import Weights
 __all__ = [
     "Expert",
     "Experts",
+    "check_scores",
     "mix_experts",
     "read_expert_counts",
     "read_experts",
@@ -166,6 +168,14 @@ def read_experts(
     return Experts.of(ExpertStacks(gate, up, down, activation), weights.dtype)
 
 
+def check_scores(scores: Tensor, experts: nn.ModuleList) -> None:
+    """Deleting an expert renumbers the others, which would then get the wrong tokens."""
+    if scores.shape[-1] != len(experts):
+        raise InvalidInputError(
+            f"the router scores {scores.shape[-1]} experts, but its block has {len(experts)}"
+        )
+
+
 def route(
     context: ForwardContext,
     scores: Tensor,
@@ -207,4 +217,5 @@ def routed_mlp(
 ) -> Tensor:
     """The mixture of the `used` experts that `router` scores highest for each token."""
     [scores] = project(context, x, [router])
+    check_scores(scores, experts)
     return mix_experts(context, x, experts, *route(context, scores, used))

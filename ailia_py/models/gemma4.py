@@ -11,7 +11,7 @@ from ailia_kernels import Scoring
 from .blocks import add_norm, attention, gate_values, gated_mlp, project, rotate_and_store
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
-from .experts import mix_experts, read_expert_counts, read_experts, route
+from .experts import check_scores, mix_experts, read_expert_counts, read_experts, route
 from .gemma2 import GEMMA_DEFAULTS, ignore_towers
 from .layers import RMSNorm
 from .renamed import keeps_old_keywords
@@ -148,6 +148,7 @@ class Gemma4ExpertBlock(Gemma4Block):
     def feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         dense = self.post_ffw_norm_1(super().feed_forward(x, context))
         [scores] = project(context, x, [self.ffn_gate_inp], self.ffn_gate_inp_norm)
+        check_scores(scores, self.experts)
         routing = route(context, scores, self.experts_used, x.shape[-1] ** -0.5, self.expert_scales)
         routed = mix_experts(context, self.pre_ffw_norm_2(x), self.experts, *routing)
         return add_norm(context, dense, routed, self.post_ffw_norm_2)

@@ -11,7 +11,7 @@ from torch import nn
 
 import ailia_py
 from ailia_py.engine import Engine, Sampling, runner
-from ailia_py.errors import BrokenFileError
+from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models import load_model
 from ailia_py.models.layers import PackedLinear
 from support.blocks import error
@@ -152,6 +152,13 @@ def test_reordered_and_sliced_experts():
     for values in (block.ffn_gate_inp.weight, block.expert_scales):
         values[:2] = values[:2].flip(0)
     assert error(model(IDS), before) < 1e-5
+
+
+def test_a_deleted_expert_is_not_taken_for_its_neighbour():
+    model = load_model(path_of(), "cpu", "float32")
+    del model.blk[0].experts[1]
+    with pytest.raises(InvalidInputError, match="the router scores"):
+        model(IDS)
 
 
 def test_an_expert_that_is_held_moves_with_its_model():
