@@ -56,3 +56,12 @@ def test_search_pattern_still_gives_one_terminal():
 
     grammar = f"start: TEXT\nTEXT: {search_pattern('^a+$|b[0-9]')}"
     assert [accepts(grammar, text) for text in ("aa", "xb1y", "ab")] == [True, True, False]
+
+
+def test_json_rule_still_takes_a_style():
+    from ailia_py.chat.lark import accepts, json_rule
+
+    schema = {"type": "object"}
+    assert accepts(f"start: {json_rule(schema)}", '{"a": 1, "b": 2}')
+    assert not accepts(f"start: {json_rule(schema)}", '{"a" : 1}')
+    assert accepts(f"start: {json_rule(schema, key_separator=' ?: ?')}", '{"a" : 1}')

@@ -20,14 +20,15 @@ __all__ = [
 ]
 
 BLANKS = r"/[ \n]{1,4}/?"  # bounded, or a model could write nothing else
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def literal(text: str) -> str:
     return json.dumps(text)
 
 
-def json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
+def json_rule(schema: dict[str, Any], **style: str) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | style})
 
 
 def search_pattern(pattern: str) -> str:
