@@ -161,6 +161,6 @@ def _tool(entry: Any, where: str) -> Tool:
 def _enforced(schema: Schema, strict: bool, where: str) -> Schema:
     result = enforceable(schema, strict, where)
     rules = JsonRules()
-    if problem := check_grammar("\n".join([f"start: {rules.value(result)}", *rules.lines])):
+    if problem := check_grammar(rules.grammar(rules.value(result))):
         raise InvalidInputError(f"{where} cannot be enforced: {problem}")
     return result

@@ -2,7 +2,7 @@
 
 import re
 
-from ailia_py.chat.grammar.characters import Characters, raw
+from ailia_py.chat.grammar.characters import Characters
 from ailia_py.chat.grammar.lark import literal
 from ailia_py.chat.grammar.rules import ValueRules
 from ailia_py.chat.grammar.schema import Schema
@@ -33,7 +33,7 @@ class ArgumentRules(ValueRules):
         return self._members(node)
 
     def _spell(self, characters: Characters) -> str:
-        return self._terminal(f"/{raw(characters)}/")
+        return self._raw(characters)
 
     def _quoted(self, terminal: str) -> str:
         return self._rule(f"{self._quote} {terminal} {self._quote}")

@@ -83,7 +83,7 @@ class Harmony(ReplyFormat):
     def call_grammar(self, tools: Sequence[Tool], several: bool) -> str:
         rules = JsonRules()
         arguments = " | ".join(rules.value(tool.enforced) for tool in tools)
-        return "\n".join([f"start: {BLANKS} ({arguments})", *rules.lines])
+        return rules.grammar(f"{BLANKS} ({arguments})")
 
 
 def _declared(tool: Tool) -> dict[str, Any]:

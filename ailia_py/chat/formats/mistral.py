@@ -97,4 +97,4 @@ class MistralArgs(MistralList):
         call_id = f"({self.symbol(_CALL_ID)} {_ID})?" if _CALL_ID in self.marker_ids else ""
         rules, marker = JsonRules(), self.symbol(_ARGS)
         calls = [f"{literal(x.name)} {call_id} {marker} {rules.value(x.enforced)}" for x in tools]
-        return "\n".join(["start: " + " | ".join(calls), *rules.lines])
+        return rules.grammar(" | ".join(calls))

@@ -54,8 +54,8 @@ class ToolCallXml(ToolCallJson):
         calls = [
             literal(f"<function={x.name}>\n") + f" {rules.parameters(x.enforced)}" for x in tools
         ]
-        start = f"start: {BLANKS} ({' | '.join(calls)}) {BLANKS} {self.symbol(self.call[1])}"
-        return "\n".join([start, *rules.lines])
+        start = f"{BLANKS} ({' | '.join(calls)}) {BLANKS} {self.symbol(self.call[1])}"
+        return rules.grammar(start)
 
 
 def _name(reader: CallReader, known: Collection[str]) -> Reading[str]:
@@ -173,4 +173,4 @@ def _is_valid(text: str, choices: list[Schema], root: Schema) -> bool:
         return False
     rules = JsonRules()
     start = rules.value({"anyOf": choices, "$defs": root.get("$defs", {})})
-    return accepts("\n".join([f"start: {start}", *rules.lines]), compact)
+    return accepts(rules.grammar(start), compact)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from ailia_py.chat.grammar.characters import Characters, raw
 from ailia_py.chat.grammar.lark import literal
 from ailia_py.chat.grammar.rules import JsonRules, constant_object
 from ailia_py.chat.grammar.schema_keywords import Schema, types_of
@@ -119,6 +118,3 @@ class ParameterRules(JsonRules):
         if types:  # for the same reason, it must not begin as a value of several terminals does
             whole += f" & ~/(?s:({'|'.join(_OPENINGS[name] for name in sorted(types))}).*)/"
         return self._terminal(whole)
-
-    def _raw(self, characters: Characters) -> str:
-        return self._terminal(f"/{raw(characters)}/")

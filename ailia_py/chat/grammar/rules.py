@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from ailia_py.chat.grammar.characters import ANY, Characters, in_json
+from ailia_py.chat.grammar.characters import ANY, Characters, in_json, raw
 from ailia_py.chat.grammar.lark import literal
 from ailia_py.chat.grammar.numbers import constant_number, number_rule
 from ailia_py.chat.grammar.pattern import PatternTerminals
@@ -60,6 +60,10 @@ class ValueRules(ABC):
         self._define_all(root)
         return self._value(root)
 
+    def grammar(self, start: str) -> str:
+        """The rules so far, under a start rule with this body."""
+        return "\n".join([f"start: {start}", *self.lines])
+
     def _define_all(self, root: Schema) -> None:
         definitions = root.get("$defs", {})
         self._roots += 1
@@ -76,6 +80,10 @@ class ValueRules(ABC):
 
     def _terminal(self, body: str) -> str:
         return self._rule(body, "T")
+
+    def _raw(self, characters: Characters) -> str:
+        """The terminal for one character of a set, where nothing is escaped."""
+        return self._terminal(f"/{raw(characters)}/")
 
     def _value(self, node: Schema) -> str:
         if "$ref" in node:

@@ -298,6 +298,6 @@ def _pattern_problem(pattern: str, least: int, most: int | None) -> str:
         start = rules.value(node if most is None else node | {"maxLength": most})
     except PatternError as error:
         return str(error)
-    if can_start("\n".join([f"start: {start}", *rules.lines])):
+    if can_start(rules.grammar(start)):
         return ""
     return "no text fits it, or it is too complex"
