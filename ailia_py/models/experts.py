@@ -13,6 +13,7 @@ from ailia_py.errors import InvalidInputError
 
 from .blocks import gated_mlp, project
 from .config import Hyperparameters
+from .convolution import wants_gradient
 from .layers import NarrowLinear, PackedLinear, frozen, plain_linear
 from .lazy_list import LazyList
 from .renamed import keeps_old_keywords
@@ -203,8 +204,7 @@ def mix_experts(
     rows, routing = x.flatten(0, 1), Routing(chosen.flatten(0, -2), shares.flatten(0, -2))
     find: Callable[[int], nn.Module] = experts.__getitem__
     if isinstance(experts, Experts):
-        tracked = torch.is_grad_enabled() and (x.requires_grad or shares.requires_grad)
-        if not (tracked or has_global_hooks()) and experts.is_as_made():
+        if not (wants_gradient(x, shares) or has_global_hooks()) and experts.is_as_made():
             return ops.mix_experts(rows, experts.stacks, routing).view_as(x)
         find = experts.make if experts.is_closed else find
     ops.forbid_capture(x.device)

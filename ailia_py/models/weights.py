@@ -28,7 +28,7 @@ from .layers import (
     plain_linear,
 )
 
-__all__ = ["WeightMode", "Weights", "is_readable", "pick_device"]
+__all__ = ["WeightMode", "Weights", "as_stored", "is_readable", "pick_device"]
 
 WeightMode: TypeAlias = Literal["packed", "float32", "bfloat16"]
 Shape: TypeAlias = tuple[int, ...]
@@ -152,7 +152,7 @@ class Weights:
         if info.type in FLOAT_TYPES:
             values = info.data.view(FLOAT_TYPES[info.type]).to(self.device, dtype, copy=True)
         else:
-            stored = _as_stored(replace(info, data=info.data.to(self.device)))
+            stored = as_stored(replace(info, data=info.data.to(self.device)))
             values = ops.dequantize(stored, dtype)
         self.file.release(info.name)
         return values.view(info.shape)
@@ -216,7 +216,7 @@ class Weights:
 
     def mapped_table(self, name: str, shape: Shape) -> PackedEmbedding:
         """A table too large to expand in any mode. On the CPU it stays in the mapped file."""
-        stored = _as_stored(self.info(f"{name}.weight", shape))
+        stored = as_stored(self.info(f"{name}.weight", shape))
         if self.device.type == "cpu":
             return MappedEmbedding(stored, self.file.watches)
         return PackedEmbedding(replace(stored, data=stored.data.to(self.device)))
@@ -255,7 +255,7 @@ class Weights:
         return self._floats(name, info)
 
     def _tiled(self, info: TensorInfo) -> Packed:
-        tiled = ops.tile(_as_stored(info))
+        tiled = ops.tile(as_stored(info))
         self.file.release(info.name)
         return replace(tiled, data=tiled.data.to(self.device))
 
@@ -278,6 +278,6 @@ def _holds_bfloat16(info: TensorInfo) -> bool:
     return not (low_halves[:64].any() or low_halves.any())
 
 
-def _as_stored(info: TensorInfo) -> Packed:
+def as_stored(info: TensorInfo) -> Packed:
     rows = math.prod(info.shape[:-1])
     return Packed(info.data.view(rows, -1), info.type, (rows, info.shape[-1]))

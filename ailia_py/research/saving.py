@@ -22,6 +22,7 @@ from ailia_py.models.fused import held_apart, split_rows
 from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear
 from ailia_py.models.lazy_list import LazyList
 from ailia_py.models.survey import is_foreign
+from ailia_py.models.weights import as_stored
 
 from .adapters import adapter_files, load_lora
 from .lora import LoRALinear, linear_layers
@@ -143,13 +144,8 @@ def _scales(stored: TensorInfo | None, parts: int) -> list[float]:
     """The scale that the file has for each part of a tensor."""
     if stored is None:
         return [1.0] * parts
-    values = ops.dequantize(_rows(stored)).flatten().tolist()
+    values = ops.dequantize(as_stored(stored)).flatten().tolist()
     return [values[index * len(values) // parts] for index in range(parts)]
-
-
-def _rows(info: TensorInfo) -> Packed:
-    count = math.prod(info.shape[:-1])
-    return Packed(info.data.view(count, -1), info.type, (count, info.shape[-1]))
 
 
 def _is_tied(model: Decoder) -> bool:
@@ -253,7 +249,7 @@ def _floats(parts: list[_Held]) -> Iterator[Tensor]:
 
 def _equals(parts: list[_Held], scales: list[float], file: GGUFFile, info: TensorInfo) -> bool:
     """Whether they hold what loading gave them, which may have been rounded to 16 bits."""
-    original, start = _rows(info), 0
+    original, start = as_stored(info), 0
     try:
         for part, scale in zip(parts, scales, strict=True):
             if part.scale not in (1, scale):
