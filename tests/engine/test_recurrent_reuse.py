@@ -9,12 +9,11 @@ from ailia_kernels import ops
 from ailia_py import Engine, Sampling, load_model
 from ailia_py.chat import Prompt, messages_from_json
 from ailia_py.cli.options import ModelOptions
-from ailia_py.engine import Sampler
 from ailia_py.engine.cache import PagedCache
-from ailia_py.engine.speculation import Drafter
 from ailia_py.errors import InvalidInputError, UnsupportedError
 from support.blocks import error
 from support.rewrite import rewrite, tensors_of
+from support.stepping import watch_drafts
 from support.tiny import tiny_llama
 from support.tiny_qwen35 import tiny_qwen35
 from support.tiny_tokenizers import CORPUS
@@ -90,17 +89,7 @@ def test_drafts_are_those_of_the_block_over_the_whole_text(model, monkeypatch):
     tiny, engine, seen = tiny_qwen35(), new_engine(model, 2, chunk=48), []
     finished(engine, submit(engine, IDS[:70]))
 
-    def draft(self, runner, generation, *others, original=Drafter.draft):
-        with monkeypatch.context() as patch:
-            rows, distribution = [], Sampler.distribution
-            patch.setattr(
-                Sampler, "distribution", lambda s, x: rows.append(x.clone()) or distribution(s, x)
-            )
-            drafts = original(self, runner, generation, *others)
-        seen.append((list(generation.sequence), [each.token for each in drafts], rows))
-        return drafts
-
-    monkeypatch.setattr(Drafter, "draft", draft)
+    watch_drafts(monkeypatch, seen, "sequence")
     generation = finished(engine, submit(engine, IDS[:75]))
     assert generation.cached_tokens == 69 and 0 < generation.accepted < generation.drafted
     for sequence, tokens, rows in seen:

@@ -9,7 +9,6 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ailia_kernels import ops
 from ailia_loaders.convert import check_model, convert
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import Engine, KVCache, Sampling, load_lora, load_model
@@ -17,6 +16,7 @@ from ailia_py.chat import messages_from_json, parse_tools
 from ailia_py.errors import BrokenFileError, UnsupportedError
 from support.blocks import error
 from support.chat import record, tool, user
+from support.stepping import replayed_logits
 from support.tiny_gpt_oss import YARN, tiny_gpt_oss
 
 IDS = torch.randint(5, 450, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -69,16 +69,7 @@ def test_mxfp4_stays_packed_and_a_decode_step_is_replayed():
     held = [stack.data.nbytes for block in model.blk for stack in block.experts.stacks.stacks]
     assert sum(held) == sum(x.n_bytes for x in stacks)
 
-    cache, calls = KVCache(model), []
-    ids, step = IDS[:1, :1].clone(), cache.step(1)
-    first, replay = ops.capture(lambda: calls.append(1) or model(ids, step), model.device)
-    rows = [first.clone()]
-    for position in range(1, 20):
-        ids.copy_(IDS[0, position])
-        for target, value in zip(step.places, cache.step(1).places, strict=True):
-            target.copy_(value)
-        rows.append(replay().clone())
-    assert len(calls) == 1
+    rows = replayed_logits(model, IDS[0, :20])
     expected = tiny_gpt_oss().reference(IDS[:1, :20]).logits[0]
     errors = sorted(error(row[0, 0], x) for row, x in zip(rows, expected, strict=True))
     assert errors[len(errors) // 2] < 0.03  # rounding may change the choice of an expert

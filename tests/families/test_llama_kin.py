@@ -8,12 +8,12 @@ import peft
 import pytest
 import torch
 
-from ailia_kernels import ops
 from ailia_loaders.convert import check_model, convert
 from ailia_py import KVCache, load_lora, load_model
 from ailia_py.errors import UnsupportedError
 from support.blocks import error
 from support.rewrite import rewrite
+from support.stepping import replayed_logits
 from support.tiny_llama_kin import (
     MINISTRAL_ROPE,
     tiny_granite,
@@ -87,16 +87,7 @@ def test_an_adapter_gives_the_logits_of_peft(name, tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_packed_decode_step_is_replayed_at_later_positions(name):
     model = load_model(FAMILIES[name]().gguf("Q8_0"), "cpu")
-    cache, other, calls = KVCache(model), KVCache(model), []
-    ids, step = IDS[:1, :1].clone(), cache.step(1)
-    first, replay = ops.capture(lambda: calls.append(1) or model(ids, step), model.device)
-    rows = [first.clone()]
-    for position in range(1, 20):
-        ids.copy_(IDS[0, position])
-        for target, value in zip(step.places, cache.step(1).places, strict=True):
-            target.copy_(value)
-        rows.append(replay().clone())
-    assert len(calls) == 1
+    rows, other = replayed_logits(model, IDS[0, :20]), KVCache(model)
     stepped = [model(ids, other.step(1)) for ids in IDS[:1, :20].split(1, 1)]
     assert torch.equal(torch.cat(rows, 1), torch.cat(stepped, 1))
     assert error(torch.cat(rows, 1), FAMILIES[name]().reference(IDS[:1, :20]).logits) < 0.1

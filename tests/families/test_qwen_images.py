@@ -23,8 +23,7 @@ from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media import open_image
 from ailia_py import Engine, KVCache, Sampling, load_model, load_projector, prepare_inputs
 from ailia_py.chat import Message
-from ailia_py.engine import Sampler, scheduler
-from ailia_py.engine.speculation import Drafter
+from ailia_py.engine import scheduler
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 from ailia_py.models.mrope import SequencePositions, grid_ids
 from ailia_py.projectors.qwen3vl import Qwen3VLPreprocessor
@@ -32,6 +31,7 @@ from support.blocks import error
 from support.pictures import encode, noise
 from support.rewrite import rewrite
 from support.serving import serving
+from support.stepping import watch_drafts
 from support.tiny import tiny_idefics3, tiny_llama
 from support.tiny_qwen3vl import their_inputs, their_logits, tiny_qwen_vision
 
@@ -240,17 +240,7 @@ def test_drafts_after_an_image_are_those_of_the_block_over_the_whole_text(monkey
     engine = Engine(qwen.model, qwen.projector, chunk=20)
     engine.load_assistant(qwen.model.path, 2)
 
-    def draft(self, runner, generation, *others, original=Drafter.draft):
-        with monkeypatch.context() as patch:
-            rows, distribution = [], Sampler.distribution
-            patch.setattr(
-                Sampler, "distribution", lambda s, x: rows.append(x.clone()) or distribution(s, x)
-            )
-            drafts = original(self, runner, generation, *others)
-        seen.append((list(generation.tokens), [each.token for each in drafts], rows))
-        return drafts
-
-    monkeypatch.setattr(Drafter, "draft", draft)
+    watch_drafts(monkeypatch, seen, "tokens")
     generation = finished(engine, submit(engine, user([WIDE, "Hi"]), count=8))
     assert_is_cold(qwen, generation)
     theirs, (reply, drafts, rows) = qwen.tiny.reference, seen[1]
