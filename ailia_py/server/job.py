@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ailia_py.engine import Engine, Generation
 
 from .choice import Choice, Delta
 from .errors import ApiError
 from .requests import Request
-from .shapes import Json, Shape
+from .writer import Json, Writer
 
 __all__ = ["Job"]
 
@@ -25,7 +26,7 @@ class Job:
     """
 
     request: Request
-    shape: Shape
+    shape: Writer
     choices: list[Choice]  # `request.n` in a row for each prompt
     prompt_field: str
     max_tokens: int | None
@@ -42,6 +43,8 @@ class Job:
     _started: int = 0
     _notified: int = 0  # of the deltas
     _next_wake: float = 0
+
+    ignored: list[str] = field(default_factory=list, kw_only=True)  # of the request's fields
 
     @property
     def wants_slot(self) -> bool:
@@ -86,7 +89,7 @@ class Job:
         for generation in self.running.values():
             engine.cancel(generation)
         self.running.clear()
-        self.error, self.done = error, True
+        self.error, self.done = error and self.shape.reworded(error), True
         self.wake()
 
     def usage(self) -> Json:
@@ -104,11 +107,11 @@ class Job:
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
-    def response(self) -> Json:
+    def response(self) -> Any:
         """The whole response of a job that is done. Raises the error of one that failed."""
         if self.error is not None:
             raise self.error
-        return self.shape.whole(self.deltas) | {"usage": self.usage()}
+        return self.shape.response(self)
 
     def _notify(self) -> None:
         self._notified = len(self.deltas)

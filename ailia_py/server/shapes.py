@@ -1,25 +1,29 @@
 """Deltas in OpenAI's shapes: a chunk for each, or a whole response folded from all of them."""
 
+from __future__ import annotations
+
 import secrets
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.chat import CallStart, Content, Reasoning, fold
 from ailia_py.engine.reply import Scored
 
 from .choice import Delta
+from .writer import Json, Writer
+
+if TYPE_CHECKING:
+    from .job import Job
 
 __all__ = ["ChatShape", "Json", "Shape", "TextShape"]
-
-Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-class Shape(ABC):
+class Shape(Writer):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -28,6 +32,23 @@ class Shape(ABC):
         self._key = secrets.token_hex(12)
         self._head = {"id": self.id_prefix + self._key, "created": int(time.time()), "model": model}
         self._tokenizer, self._wants_logprobs = tokenizer, logprobs
+
+    def response(self, job: Job) -> Json:
+        return self.whole(job.deltas) | {"usage": job.usage()}
+
+    def events(self, job: Job, deltas: Sequence[Delta]) -> Iterable[Json]:
+        usage = {"usage": None} if job.request.stream_options.include_usage else {}
+        return [self.chunk(delta) | usage for delta in deltas]
+
+    def last_events(self, job: Job) -> Iterable[Json | str]:
+        if job.request.stream_options.include_usage:
+            yield self.chunk(None) | {"usage": job.usage()}
+        yield "[DONE]"
+
+    def keep_alive(self, job: Job) -> Iterable[Json]:
+        """An empty chunk, since hand-written readers take every line for data."""
+        unfinished = [choice.index for choice in job.choices if not choice.finish]
+        return self.events(job, [Delta(index, [Content("")]) for index in unfinished[:1]])
 
     def chunk(self, delta: Delta | None) -> Json:
         """With no delta, the chunk that carries the usage."""

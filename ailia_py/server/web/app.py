@@ -16,8 +16,8 @@ from starlette.exceptions import HTTPException
 
 from ..dispatcher import Dispatcher
 from ..errors import ApiError
-from ..requests import ChatRequest, CompletionRequest
-from ..service import CHAT_URL, COMPLETION_URL, Service
+from ..routes import Route
+from ..service import Service
 from .exchange import Exchange, ServerState, error_response
 from .metrics import Metrics
 
@@ -38,13 +38,8 @@ def create_app(
     app = FastAPI(title="ailia-py", version=version("ailia-py"), redoc_url=None)
     api = APIRouter(dependencies=[] if api_key is None else [Depends(_key_check(api_key))])
 
-    @api.post(CHAT_URL, openapi_extra=_described(ChatRequest))
-    async def create_chat_completion() -> Response:
-        return Exchange(state, CHAT_URL)
-
-    @api.post(COMPLETION_URL, openapi_extra=_described(CompletionRequest))
-    async def create_completion() -> Response:
-        return Exchange(state, COMPLETION_URL)
+    for url, route in state.routes.items():
+        api.post(url, name=route.name, openapi_extra=_described(route))(_endpoint(state, url))
 
     @api.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -73,8 +68,15 @@ def create_app(
         return error_response(ApiError(message, status=error.status_code), error.headers)
 
     app.include_router(api)
-    _add_schemas(app, ChatRequest, CompletionRequest)
+    _add_schemas(app, *(route.body for route in state.routes.values()))
     return app
+
+
+def _endpoint(state: ServerState, url: str) -> Callable[[], Awaitable[Response]]:
+    async def exchange() -> Response:
+        return Exchange(state, url)
+
+    return exchange
 
 
 def _key_check(api_key: str) -> Callable[..., Awaitable[None]]:
@@ -93,11 +95,11 @@ def _key_check(api_key: str) -> Callable[..., Awaitable[None]]:
     return check
 
 
-def _described(body: type[BaseModel]) -> dict[str, Any]:
+def _described(route: Route) -> dict[str, Any]:
     """FastAPI does not see these bodies, because an `Exchange` reads its own."""
-    schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+    schema = {"$ref": _REFERENCE.format(model=route.body.__name__)}
     return {
-        "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}},
+        "requestBody": {"required": True, "content": {route.media_type: {"schema": schema}}},
         "responses": {
             "200": {"content": {"text/event-stream": {}}},
             "4XX": {"description": "OpenAI's error object; its `param` names the field."},

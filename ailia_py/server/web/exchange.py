@@ -1,9 +1,10 @@
-"""One completion request over HTTP, from its first byte to its last."""
+"""One posted request over HTTP, from its first byte to its last."""
 
 import asyncio
-import json
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,24 +13,23 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ailia_py.chat.json_input import load_json
-
 from ..dispatcher import Dispatcher
 from ..errors import ApiError, api_error
+from ..ignored import ignored_header
 from ..job import Job
+from ..routes import Route, post_routes
 from ..service import MAX_BODY_BYTES, Service
+from ..writer import EVENT_STREAM, JSON, Answer, Json, encode
 from .metrics import Metrics
 
 __all__ = ["Desk", "Exchange", "ServerState", "error_response"]
 
 UPLOAD_SECONDS = 120  # a stalled upload must not keep its place in the queue
+KEEP_ALIVE_SECONDS = 15  # proxies hang up after 30 or 60 s of silence
+STATUS_SECONDS = 240  # a whole reply's status waits no longer: Node's fetch gives up at 300
 _CLIENT_LEFT = 499  # nginx's status for it; seen only in the metrics
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 @dataclass
@@ -40,6 +40,10 @@ class ServerState:
     dispatcher: Dispatcher
     metrics: Metrics
     free_places: int  # for open requests: the slots and the queue
+    routes: dict[str, Route] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.routes = post_routes(self.service)
 
 
 Desk = ServerState  # the released name
@@ -50,42 +54,44 @@ class Exchange(Response):
 
     def __init__(self, desk: ServerState, url: str) -> None:  # `desk` is the released name
         super().__init__()
-        self._state, self._url = desk, url
-        self._job: Job | None = None
+        self._state, self._url, self._route = desk, url, desk.routes[url]
         self._wakeup = asyncio.Event()
-        self._streaming = False
+        self._begun = False  # the status has been sent
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        state, start, status = self._state, time.monotonic(), 200
+        state, start, status, job = self._state, time.monotonic(), 200, None
         has_place = state.free_places > 0
         state.free_places -= has_place
         try:
             if not has_place:
                 raise ApiError("the queue is full; try again", status=429, code="queue_full")
-            self._job = await run_in_threadpool(self._prepare, await _read(Request(scope, receive)))
-            await self._answer(self._job, scope, receive, send)
+            answer = await self._prepare(Request(scope, receive))
+            if isinstance(answer, Job):
+                await self._follow(job := answer, scope, receive, send)
+            else:
+                await _response(answer)(scope, receive, send)
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as cause:
-            error = api_error(cause)
+            error, refusal = api_error(cause), self._route.refusal
             status = error.status
-            if self._streaming:
-                await _send_events(send, [_encode(error.body())], more=False)
-            else:
-                await error_response(error)(scope, receive, send)
+            if job is None or not self._begun:
+                await error_response(error, refusal=refusal)(scope, receive, send)
+            elif job.request.stream:
+                await self._write(job, job.shape.frame(job.shape.error_events(error)), send, False)
+            else:  # left unfinished, so that no client takes it for a success
+                await self._write(job, encode(refusal(error)), send)
         finally:
             state.free_places += has_place
-            state.metrics.record(self._url, status, self._job, start, time.monotonic())
+            state.metrics.record(self._url, status, job, start, time.monotonic())
 
-    def _prepare(self, body: bytes) -> Job:
-        try:
-            text = body.decode(errors="surrogatepass")
-        except UnicodeDecodeError as error:
-            raise ApiError(f"the body is not UTF-8: {error}") from None
-        return self._state.service.job(self._url, load_json(text, "the body"))
+    async def _prepare(self, request: Request) -> Job | Answer:
+        route, body = self._route, await _read(request)
+        content_type = request.headers.get("content-type", "")
+        return await run_in_threadpool(lambda: route.prepare(route.read(body, content_type)))
 
-    async def _answer(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
-        loop, wakeup = asyncio.get_running_loop(), self._wakeup
+    async def _follow(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+        loop, wakeup, writer = asyncio.get_running_loop(), self._wakeup, job.shape
         job.wake = partial(loop.call_soon_threadsafe, wakeup.set)
         disconnected = loop.create_task(_disconnect(receive))
         disconnected.add_done_callback(lambda _: wakeup.set())
@@ -93,39 +99,64 @@ class Exchange(Response):
         try:
             sent, done = 0, False
             while not done:
-                await wakeup.wait()
-                wakeup.clear()
+                await self._wait(job, send)
                 if disconnected.done():
                     raise ClientDisconnect
                 done = job.done  # read first: once it is set, no delta is still to come
-                if job.request.stream and job.error is None:
-                    sent += await self._stream(job, sent, send)
+                # The status goes out with the first delta, when the media has proved readable.
+                if job.request.stream and job.error is None and (deltas := job.deltas[sent:]):
+                    sent += len(deltas)
+                    await self._write(job, writer.frame(writer.events(job, deltas)), send)
             if job.error is not None:
                 raise job.error
             if job.request.stream:
-                await _send_events(send, [*_usage_events(job), "[DONE]"], more=False)
+                await self._write(job, writer.frame(writer.last_events(job)), send, more=False)
+                return
+            body = await run_in_threadpool(lambda: encode(job.response()))
+            if self._begun:
+                await self._write(job, body, send, more=False)
             else:
-                body = await run_in_threadpool(lambda: _encode(job.response()))
-                await Response(body, media_type="application/json")(scope, receive, send)
+                await _response(Answer(body, job.ignored, writer.media_type))(scope, receive, send)
         finally:
             job.abandoned, job.wake = True, lambda: None
             disconnected.cancel()
 
-    async def _stream(self, job: Job, sent: int, send: Send) -> int:
-        """The status goes out with the first delta, when the media has proved readable."""
-        if not (deltas := job.deltas[sent:]):
-            return 0
-        if not self._streaming:
-            self._streaming = True
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        usage = {"usage": None} if job.request.stream_options.include_usage else {}
-        await _send_events(send, [_encode(job.shape.chunk(delta) | usage) for delta in deltas])
-        return len(deltas)
+    async def _wait(self, job: Job, send: Send) -> None:
+        """Until there is news of the job or the client, keep the connection from falling silent."""
+        stream, writer = job.request.stream, job.shape
+        while not self._wakeup.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    KEEP_ALIVE_SECONDS if stream or self._begun else STATUS_SECONDS
+                ):
+                    await self._wakeup.wait()
+                    break
+            if stream:
+                await self._write(job, writer.frame(writer.keep_alive(job)) or ":\n\n", send)
+            elif writer.media_type == JSON:  # which may begin with any amount of space
+                await self._write(job, " ", send)
+        self._wakeup.clear()
+
+    async def _write(self, job: Job, text: str, send: Send, more: bool = True) -> None:
+        if not self._begun:
+            self._begun = True
+            kind = EVENT_STREAM if job.request.stream else job.shape.media_type
+            headers = ignored_header(job.ignored) | _UNBUFFERED | {"content-type": kind}
+            raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw})
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
 
-def error_response(error: ApiError, headers: Any = None) -> Response:
+def error_response(
+    error: ApiError, headers: Any = None, refusal: Callable[[ApiError], Json] = ApiError.body
+) -> Response:
+    """`refusal` writes the body, by default as OpenAI does."""
     headers = headers or _HEADERS.get(error.status)
-    return Response(_encode(error.body()), error.status, headers, "application/json")
+    return Response(encode(refusal(error)), error.status, headers, JSON)
+
+
+def _response(answer: Answer) -> Response:
+    return Response(encode(answer.body), 200, ignored_header(answer.ignored), answer.media_type)
 
 
 async def _read(request: Request) -> bytes:
@@ -149,18 +180,3 @@ async def _read(request: Request) -> bytes:
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _usage_events(job: Job) -> list[str]:
-    wanted = job.request.stream_options.include_usage
-    return [_encode(job.shape.chunk(None) | {"usage": job.usage()})] if wanted else []
-
-
-async def _send_events(send: Send, events: list[str], more: bool = True) -> None:
-    body = "".join(f"data: {event}\n\n" for event in events).encode()
-    await send({"type": "http.response.body", "body": body, "more_body": more})
-
-
-def _encode(value: Any) -> str:
-    """In ASCII, because some clients also end a line at U+2028 or U+0085."""
-    return json.dumps(value, separators=(",", ":"))
