@@ -23,7 +23,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from . import reference
+from . import reference, targets
 from .operands import Packed, Weight
 
 P = ParamSpec("P")
@@ -130,5 +130,5 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
 def fast_bfloat16(device: torch.device) -> bool:
     """Whether PyTorch's bfloat16 matmul beats its float32 one on `device`."""
     if device.type != "cpu":
-        return device.type == "cuda"
+        return device.type == "cuda" and targets.of(device).has_bfloat16
     return _implementation("fast_bfloat16", "cpu")()

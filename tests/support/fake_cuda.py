@@ -3,8 +3,6 @@
 import contextlib
 import math
 import re
-import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,10 +18,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from ailia_kernels import Packed, ops
+from ailia_kernels import Packed, ops, targets
 from ailia_kernels.cuda import descriptions, launch
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.models import weights
+from support import machine_code
 
 
 class Pointer:
@@ -71,7 +70,7 @@ class Trace(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def fake_gpu(patch):
+def fake_gpu(patch, arch=89):
     """Gives a function that starts a trace."""
     traces = [Trace()]
 
@@ -93,7 +92,7 @@ def fake_gpu(patch):
     patch.setattr(ops, "tile", tile)
     patch.setattr(weights, "_holds_bfloat16", lambda info: True)  # as in the published files
     patch.setattr(weights, "_is_all_zero", lambda info: False)
-    patch.setattr(launch, "overlaps", lambda device: False)  # `variants` decides
+    patch.setattr(targets, "of", lambda device: targets.Target(arch))
     patch.setattr(descriptions, "_all_grids", cache(descriptions._all_grids.__wrapped__))
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "device_of", lambda tensor: contextlib.nullcontext())
@@ -115,11 +114,13 @@ def fake_file(layout):
     return file
 
 
-def variants(launches, capability):
+def variants(launches, arch):
     """What Triton would compile for these launches, each once."""
-    backend, binders, found = make_backend(GPUTarget("cuda", capability, 32)), {}, {}
+    target = targets.Target(arch)
+    backend = make_backend(GPUTarget(target.backend, arch, target.warp_size))
+    binders, found = {}, {}
     for kernel, arguments, options in launches:
-        options = options | dict.fromkeys(("OVERLAP", "launch_pdl"), capability >= 90)
+        options = launch.suited(options, kernel, target)
         if kernel not in binders:
             binders[kernel] = create_function_from_signature(
                 kernel.signature, kernel.params, backend
@@ -135,14 +136,7 @@ def variants(launches, capability):
 def build(variant):
     """Compiles, and reads what each thread and each program needs."""
     compiled = triton.compile(*variant)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    registers, spilled = machine_code.registers_and_spills(compiled.asm)
     return SimpleNamespace(
-        registers=int(usage["REG"]),
-        spilled=int(usage["STACK"]) + int(usage["LOCAL"]),
-        shared=compiled.metadata.shared,
-        code=compiled.asm,
+        registers=registers, spilled=spilled, shared=compiled.metadata.shared, code=compiled.asm
     )

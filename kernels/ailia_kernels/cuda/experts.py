@@ -95,7 +95,5 @@ def _multiply(
         types[0],
         types[-1],
         activation,
-        THREADS=32 * options["num_warps"],
-        PTX=x.is_cuda,
         **options,
     )

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import targets
+
 TABLE_PATH = Path(__file__).with_name("settings.json")
 
 
@@ -31,17 +33,23 @@ def settings(kernel: str, *size: int) -> dict[str, int]:
 
 def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *args: Any, **options: Any) -> None:
     """Every kernel takes its output first."""
-    if not math.prod(grid):
-        return
-    overlap = overlaps(output.device)
-    with torch.cuda.device_of(output):  # Triton uses the current GPU, wherever the tensors are
-        kernel[grid](output, *args, OVERLAP=overlap, launch_pdl=overlap, **options)
+    if math.prod(grid):
+        with torch.cuda.device_of(output):  # Triton uses the current GPU, wherever the tensors are
+            kernel[grid](output, *args, **suited(options, kernel, targets.of(output.device)))
 
 
-@cache
-def overlaps(device: torch.device) -> bool:
-    """Whether the device can do what `overlap.py` describes."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+def suited(options: dict[str, Any], kernel: Any, target: targets.Target) -> dict[str, Any]:
+    """The `options` that the target knows, and those of its facts that the kernel names."""
+    facts = {
+        "OVERLAP": target.overlaps,
+        "PTX": target.has_ptx,
+        "TF32": target.has_tf32,
+        "THREADS": target.warp_size * options.get("num_warps", 4),
+    }
+    options = options | {name: fact for name, fact in facts.items() if name in kernel.arg_names}
+    if target.backend == "cuda":
+        return options | {"launch_pdl": target.overlaps}
+    return {name: value for name, value in options.items() if name not in ("launch_pdl", "maxnreg")}
 
 
 def blocks(count: int, size: int) -> int:

@@ -116,8 +116,6 @@ def _multiply(
         grids_for(types, x.device),
         *three(types, types[0]),
         ACTIVATION=activation,
-        THREADS=32 * chosen["num_warps"],
-        PTX=x.is_cuda,  # Triton's interpreter, on the CPU, cannot run inline PTX
         **chosen,
     )
     return [y[0] if splits == 1 else y.sum(0).to(dtype) for y in outputs]

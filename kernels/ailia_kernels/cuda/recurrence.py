@@ -120,18 +120,18 @@ def delta_decode_kernel(
 
 
 @triton.jit
-def _product(a, b):
-    return tl.dot(a, b, input_precision="tf32x3")  # as exact as float32
+def _product(a, b, TF32: tl.constexpr):
+    return tl.dot(a, b, input_precision="tf32x3" if TF32 else "ieee")  # as exact as float32
 
 
 @triton.jit
-def _inverse(system):
+def _inverse(system, TF32: tl.constexpr):
     """Of the identity plus the part of `system` below the diagonal, by blocks that double."""
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i > j) & ((i ^ j) == 1), -system, 0))
     for level in tl.static_range(1, _CHUNK_BITS):
         joining = tl.where((i > j) & ((i ^ j) >> level == 1), system, 0)
-        inverse -= _product(inverse, _product(joining, inverse))
+        inverse -= _product(inverse, _product(joining, inverse, TF32), TF32)
     return inverse
 
 
@@ -139,7 +139,7 @@ def _inverse(system):
 def delta_prefill_kernel(
     out, heads, betas, alphas, rate, bias, states, slots, before, after, row_stride, tokens,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    COLUMNS: tl.constexpr, TF32: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The long runs. The grid's first side is windows of a chunk; one may start in each."""
     await_inputs(OVERLAP)
@@ -177,10 +177,10 @@ def delta_prefill_kernel(
                 q = tl.load(queries + top, keyed, 0).to(tl.float32)
                 k = tl.load(keys + top, keyed, 0).to(tl.float32)
                 qq += tl.sum(q * q, 1)
-                kk += _product(k, tl.trans(k))
-                qk += _product(q, tl.trans(k))
-                ks += _product(k, state[top // _DEPTH])
-                qs += _product(q, state[top // _DEPTH])
+                kk += _product(k, tl.trans(k), TF32)
+                qk += _product(q, tl.trans(k), TF32)
+                ks += _product(k, state[top // _DEPTH], TF32)
+                qs += _product(q, state[top // _DEPTH], TF32)
             unit = tl.rsqrt(
                 tl.sum(tl.where(index[:, None] == index[None, :], kk, 0), 1) + _UNIT_EPS
             )
@@ -192,8 +192,8 @@ def delta_prefill_kernel(
             between *= unit[None, :]
             since_start, until_end = tl.exp(tl.cumsum(log_decay, 0)), tl.exp(tl.sum(later, 0))
             errors = beta[:, None] * (v.to(tl.float32) - (since_start * unit)[:, None] * ks)
-            updates = _product(_inverse((beta * unit)[:, None] * between * kk), errors)
-            mixed = since_start[:, None] * qs + _product(between * qk, updates)
+            updates = _product(_inverse((beta * unit)[:, None] * between * kk, TF32), errors, TF32)
+            mixed = since_start[:, None] * qs + _product(between * qk, updates, TF32)
             mixed *= tl.rsqrt((qq + _UNIT_EPS) * SIZE)[:, None]
             tl.store(out + at[:, None] * SIZE + column[None, :], mixed, valued)
 
@@ -202,7 +202,8 @@ def delta_prefill_kernel(
             updates *= (until_end * unit)[:, None]
             for top in tl.static_range(0, SIZE, _DEPTH):
                 k = tl.load(keys + top, real[:, None] & (top + row < SIZE)[None, :], 0)
-                part = state[top // _DEPTH] * decay + _product(tl.trans(k.to(tl.float32)), updates)
+                change = _product(tl.trans(k.to(tl.float32)), updates, TF32)
+                part = state[top // _DEPTH] * decay + change
                 advanced += (part,)
                 if target != _UNREAD_ROW:
                     fits = exists & (top + row < SIZE)[:, None]

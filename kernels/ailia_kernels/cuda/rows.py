@@ -52,7 +52,6 @@ def lookup(table: Packed, ids: Tensor) -> Tensor:
         grids_for([table.type.name], output.device),
         table.type.name,
         table.tile_rows,
-        output.is_cuda,
         num_warps=1,
     )
     return output
