@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,6 +69,7 @@ class Session:
         self._tools: tuple[Tool, ...] = ()
         self._runtime: Runtime | None = None
         self._reply: _Reply | None = None
+        self._refusal: AiliaError | None = None  # what Generate says in place of "no prompt"
 
     @contextmanager
     def reporting(self, lasting: bool = False) -> Iterator[Session]:
@@ -182,11 +184,16 @@ class Session:
         self._set_options(tools, self._thinking)
 
     def set_prompt(self, structs: Sequence[StructMessage]) -> None:
-        """Replace the reply by one to the whole history in `structs`."""
+        """Replace the reply by one to the whole history in `structs`; none empties the cache."""
         if self._tools:
             self.drop_prompt()
             raise StateError("with tools set, the history must be passed as JSON")
-        self._start(messages_from_structs, structs)
+        if structs:
+            self._start(messages_from_structs, structs)
+            return
+        self.drop_prompt()
+        self.runtime.free_memory()
+        self._refusal = InvalidInputError("messages must not be empty")
 
     def set_prompt_json(self, history: str | Sequence[Any]) -> None:
         """Replace the reply by one to `history`, given as JSON text or objects."""
@@ -195,7 +202,7 @@ class Session:
     def drop_prompt(self) -> None:
         if self._reply is not None:
             self._reply.stream.cancel()
-        self._reply = None
+        self._reply = self._refusal = None
 
     def generate(self, prompt_number: int | None = None) -> bool:
         """Deliver one more token, or return True because the reply is done.
@@ -204,8 +211,10 @@ class Session:
         """
         if prompt_number not in (None, self.prompt_number):
             raise StateError("another prompt has replaced this reply")
+        if self._refusal is not None:
+            raise copy(self._refusal)
         reply = self._prompted()
-        reply.started = True
+        reply.started, reply.delta = True, b""
         try:
             delta = reply.stream.next_token()
         except ContextFullError:
@@ -218,7 +227,7 @@ class Session:
         return delta is None
 
     def delta(self) -> bytes:
-        """The bytes of the latest token, markers included."""
+        """The bytes of the token that the latest `generate` gave, if any; markers included."""
         return self._started().delta
 
     def response(self) -> dict[str, Any]:
@@ -242,7 +251,11 @@ class Session:
     def _start(self, read: Callable[[Any], Sequence[Message]], source: Any) -> None:
         self.drop_prompt()
         self.prompt_number += 1
-        stream = self.runtime.start(read(source), self._tools, self._thinking, self.sampling)
+        try:
+            stream = self.runtime.start(read(source), self._tools, self._thinking, self.sampling)
+        except ContextFullError as error:
+            self._refusal = copy(error)  # apps that ignore the setter's status look at Generate's
+            raise
         self._reply = _Reply(stream)
 
     def _set_options(self, tools: tuple[Tool, ...], thinking: bool) -> None:

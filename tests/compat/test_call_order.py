@@ -39,6 +39,7 @@ class Expected:
     outdated: bool = False
     plain: bool = True  # the prompt was set with neither tools nor thinking
     done: bool = False
+    too_long: bool = False  # the latest setter gave CONTEXT_FULL
 
 
 class Machine:
@@ -116,12 +117,13 @@ class Machine:
             "media": lambda: llm.prompt_media("<__media__>", media(data=self.image)),
         }[kind]()
         state.deltas, state.started, state.outdated, state.done = None, False, False, False
-        state.plain = not (state.tools or state.thinking)
+        state.plain, state.too_long = not (state.tools or state.thinking), False
         if not state.n_ctx or (state.tools and kind in ("struct", "media")):
             return status, INVALID_STATE
         if kind == "bad" or (kind == "media" and not state.projector):
             return status, INVALID_ARGUMENT if kind == "bad" else INVALID_STATE
         if state.n_ctx == self.short and (kind == "media" or not state.plain):
+            state.too_long = True
             return status, CONTEXT_FULL
         state.deltas = []
         return status, SUCCESS
@@ -132,11 +134,13 @@ class Machine:
         state.started = state.deltas is not None
         if not state.started or (state.n_ctx == self.short and len(state.deltas) == SHORT_ROOM):
             assert done.value == 0
-            return status, CONTEXT_FULL if state.started else INVALID_STATE
+            return status, CONTEXT_FULL if state.started or state.too_long else INVALID_STATE
         assert done.value == (len(state.deltas) == ANSWER_TOKENS) or not state.plain
         assert done.value or not state.done
         state.done = bool(done.value)
-        if not state.done:
+        if state.done:
+            assert self.llm.text("GetDeltaText") == b""
+        else:
             state.deltas.append(self.llm.text("GetDeltaText"))
         return status, SUCCESS
 
@@ -152,7 +156,7 @@ class Machine:
         return status, SUCCESS
 
     def do_short_buffer(self):
-        status = self.llm.GetDeltaText(create_string_buffer(1), 1)
+        status = self.llm.GetDeltaText(create_string_buffer(1), 0)
         return status, INVALID_ARGUMENT if self.state.started else INVALID_STATE
 
     def do_count(self):

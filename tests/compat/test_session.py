@@ -9,7 +9,15 @@ import pytest
 
 from ailia_py import AiliaLLM, AiliaLLMError
 from support import pictures
-from support.c_client import HELLO, INVALID_ARGUMENT, INVALID_STATE, SUCCESS, Client, load_library
+from support.c_client import (
+    CONTEXT_FULL,
+    HELLO,
+    INVALID_ARGUMENT,
+    INVALID_STATE,
+    SUCCESS,
+    Client,
+    load_library,
+)
 from support.talker import ANSWER, talker
 from support.threads import together
 
@@ -28,6 +36,29 @@ def test_a_replaced_reply_raises_and_spares_the_new_one(llm):
         next(old)
     assert caught.value.code == INVALID_STATE
     assert "".join(new)[:-1] == ANSWER[1:]
+
+
+def test_generate_repeats_a_full_context_until_the_next_setter_or_open():
+    llm = Client(load_library("capi"))
+    long, done = [{"role": "user", "content": "1 2 " * 64}], c_uint(7)
+    for clear in lambda: llm.prompt_json([]), lambda: llm.open(talker().model, 64):
+        assert llm.ok(llm.open(talker().model, 64)).prompt(long) == CONTEXT_FULL
+        for _ in range(2):
+            assert (llm.Generate(byref(done)), done.value) == (CONTEXT_FULL, 0)
+            assert b"a context of 64" in llm.GetErrorDetail()
+        clear()
+        assert llm.status("Generate") == INVALID_STATE
+    llm.Destroy()
+
+
+def test_no_structs_clear_the_prompt():
+    llm = Client(load_library("capi"))
+    assert llm.prompt([]) == INVALID_STATE
+    llm.ok(llm.open(talker().model)).ok(llm.prompt()).ok(llm.prompt([]))
+    assert llm.status("GetPromptTokenCount") == INVALID_STATE
+    assert llm.status("Generate") == INVALID_ARGUMENT
+    assert llm.ok(llm.prompt()).deltas()
+    llm.Destroy()
 
 
 def test_two_threads_on_one_object_get_their_own_text_or_the_state_error(llm):

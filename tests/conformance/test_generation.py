@@ -39,8 +39,9 @@ def test_the_three_setters_agree(llm):
     assert replies[0] == replies[1] == replies[2]
 
 
-def test_done_repeats_the_last_delta(llm):
-    assert llm.ok(llm.prompt()).deltas()[-1] == llm.text("GetDeltaText")
+def test_the_delta_after_done_is_empty(llm):
+    assert llm.ok(llm.prompt()).deltas()
+    assert llm.text("GetDeltaText") == b""
 
 
 @choice
@@ -48,7 +49,7 @@ def test_generating_after_done_changes_nothing(llm):
     deltas = llm.ok(llm.prompt()).deltas()
     for _ in range(2):
         assert llm.number("GetGeneratedTokenCount") == len(deltas)  # without the stop token
-        assert (llm.number("Generate"), llm.text("GetDeltaText")) == (1, deltas[-1])
+        assert (llm.number("Generate"), llm.text("GetDeltaText")) == (1, b"")
 
 
 def test_results_wait_for_their_prerequisites(llm):
@@ -143,7 +144,6 @@ def test_bad_structs_leave_no_prompt(llm):
         return lambda: llm.SetPrompt(byref(ChatMessage(role, content)), count)
 
     for setter, status in [
-        (raw(b"user", b"Hi", 0), INVALID_ARGUMENT),
         (raw(b"user", b"Hi", 2**31), INVALID_ARGUMENT),
         (raw(None, b"Hi"), INVALID_ARGUMENT),
         (raw(b"user", None), INVALID_ARGUMENT),
