@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from ailia_py.chat.formats.reply import ReplyParser
 from ailia_py.chat.grammar.constraint import Constraint
 from ailia_py.chat.grammar.grammars import Grammars
 from ailia_py.chat.grammar.harmony_constraint import HarmonyConstraint
-from ailia_py.chat.json_input import checked_text
+from ailia_py.chat.json_input import checked_text, plain_json
 from ailia_py.chat.messages import Message
 from ailia_py.chat.prompt import MEDIA_ID, Layout, PlacedMedia, Prompt
 from ailia_py.chat.templates.renderer import Renderer
@@ -59,6 +59,10 @@ class ChatFormat:
             )
         return Renderer(self.template, self.tokenizer, self.format)
 
+    def template_variables(self, tools: Sequence[Tool] = ()) -> frozenset[str]:
+        """What `template_kwargs` can set in a prompt that offers `tools`."""
+        return self._for_tools(tools)._renderer.variables
+
     def check_tools(self, tools: Sequence[Tool]) -> None:
         """Refuse tools that are sound one by one, but together too large for one grammar."""
         if tools and self._tool_use:
@@ -80,6 +84,7 @@ class ChatFormat:
         response_format: ResponseFormat | None = None,
         continue_final_message: bool = False,
         reasoning_effort: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """The prompt for the reply to `messages`, offering `tools`, with `thinking` on or off.
 
@@ -87,6 +92,7 @@ class ChatFormat:
         that `constraint` will get: the model is shown the format, and no tools if it may call none.
         With `continue_final_message`, the reply goes on from the assistant's last message.
         `reasoning_effort`, in OpenAI's words, says how long to think if the template has levels.
+        `template_kwargs` are further variables for the template, as JSON values.
         """
         if not messages:
             raise InvalidInputError("messages must not be empty")
@@ -98,8 +104,9 @@ class ChatFormat:
         last = _final_message(messages) if continue_final_message else None
         if last and not (any(last.parts) or last.reasoning):  # the reply begins as any other
             messages, last = messages[:-1] or [Message("user")], None
+        variables = plain_json(template_kwargs or {}, "template_kwargs")
         return self._for_tools(tools)._prompt(
-            messages, tools, thinking, layout, note, last is not None, reasoning_effort
+            messages, tools, thinking, layout, note, last is not None, reasoning_effort, variables
         )
 
     def _prompt(
@@ -111,11 +118,12 @@ class ChatFormat:
         note: str,
         continuing: bool,
         effort: str | None,
+        variables: Mapping[str, Any],
     ) -> Prompt:
         self.check_tools(tools)
         media = _lay_out(messages, layout)
         renderer = self._renderer
-        text = renderer.render(messages, tools, thinking, note, continuing, effort)
+        text = renderer.render(messages, tools, thinking, note, continuing, effort, variables)
         pending, *pieces = re.split(renderer.media_pattern, text)
         if sorted(map(int, pieces[::2])) != list(range(len(media))):
             raise InvalidInputError("the chat template drops or repeats a message that has media")
@@ -172,14 +180,18 @@ class ChatFormat:
         tool_choice: Any = "auto",
         parallel_calls: bool = True,
         response_format: ResponseFormat | None = None,
+        thinking_budget: int | None = None,
     ) -> Constraint:
         """A new constraint for one reply to `prompt`.
 
         `tool_choice` is written as for OpenAI. Without `parallel_calls`, a reply has at most one
         call. `response_format` holds the answer to a JSON schema; give it to `prompt` as well.
+        After `thinking_budget` tokens of thought, the thought is closed and the answer begins.
         """
+        if thinking_budget is not None and thinking_budget < 0:
+            raise InvalidInputError(f"thinking_budget must not be negative: {thinking_budget}")
         chat = self._for_tools(prompt.tools)
-        make = partial(chat._constraint, chat._grammars, prompt)
+        make = partial(chat._constraint, chat._grammars, prompt, thinking_budget=thinking_budget)
         if not prompt.continued or response_format is None:
             return make(tool_choice, parallel_calls, response_format)
         if tool_choice not in (None, "auto", "none"):

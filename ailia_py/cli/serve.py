@@ -37,6 +37,9 @@ def command(
     grace_period: Annotated[
         int, Option(min=0, help="Seconds that requests have to finish after SIGTERM or Ctrl-C.")
     ] = 20,
+    strict: Annotated[
+        bool, Option("--strict", help="Refuse fields that would be ignored, to test a client.")
+    ] = False,
 ) -> None:
     """Serve a model to OpenAI's clients. The sampling options are the requests' defaults."""
     from ailia_py.server.web import Server, listen
@@ -44,7 +47,7 @@ def command(
     if api_key is not None and not (api_key := api_key.strip()):
         raise InvalidInputError("the API key is empty; leave it out to serve without one")
     with listen(host, port) as listener:  # a taken port is reported before the model loads
-        service = open_service(replace(options, seed=seed), parallel)
+        service = open_service(replace(options, seed=seed), parallel, strict)
         if service.engine.model.device.type == "cuda":
             note("Preparing the GPU. The first time, its kernels are compiled.")
         service.engine.warm_up()
@@ -54,12 +57,16 @@ def command(
         server.run()
 
 
-def open_service(options: ModelOptions, parallel: int) -> "Service":
-    """Load the model of `options`, with its projector, into an engine with `parallel` slots."""
+def open_service(options: ModelOptions, parallel: int, strict: bool = True) -> "Service":
+    """Load the model of `options`, with its projector, into an engine with `parallel` slots.
+
+    `strict` is as for `Service`. Batch jobs are, as nobody reads a warning among their lines.
+    """
     from ailia_py.server import Service
 
     engine = options.engine(parallel, find_projector=True)
-    return Service(engine, served_name(options.model), options.sampling(), options.thinking)
+    name = served_name(options.model)
+    return Service(engine, name, options.sampling(), options.thinking, strict)
 
 
 def served_name(source: str) -> str:

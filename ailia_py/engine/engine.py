@@ -1,6 +1,7 @@
 """The one way from messages to tokens, which every front end takes."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -228,6 +229,12 @@ class Engine:
     def cache_used(self) -> int:
         """The bytes that the KV cache holds, for running replies and for reuse."""
         return self._scheduler.cache.used
+
+    @property
+    def longest_prompt(self) -> int:
+        """The most tokens that a prompt may have, in the context and in the KV cache's budget."""
+        cache = self._scheduler.cache
+        return bisect_right(range(1, self.n_ctx), cache.budget, key=cache.needed)
 
     def warm_up(self) -> None:
         """On a GPU, compile and capture the steps that text replies take, so that none waits.

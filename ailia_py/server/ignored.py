@@ -82,7 +82,7 @@ class IgnoredFields:
 
 
 def ignored_header(names: Sequence[str]) -> dict[str, str]:
-    """The response header that lists `names`, if any, and counts those beyond its room."""
+    """The response header that lists `names`, if there are any. It counts those that overflow."""
     shown: list[str] = []
     room = _HEADER_LENGTH
     for name in map(_shown, names):

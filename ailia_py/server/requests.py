@@ -1,30 +1,28 @@
-"""The request bodies. A field that is not declared here is refused by name, unless it is null."""
+"""The request bodies. `ignored.py` deals with the fields that are not declared here."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ailia_py.chat.history import MAX_MESSAGES
 from ailia_py.chat.json_input import kind_of
 
-__all__ = ["MAX_CHOICES", "ChatMessage", "ChatRequest", "CompletionRequest", "Part", "Request"]
+__all__ = [
+    "MAX_CHOICES",
+    "ChatMessage",
+    "ChatRequest",
+    "CompletionRequest",
+    "Object",
+    "Part",
+    "Request",
+]
 
 MAX_CHOICES = 128
-MAX_STOPS = 16
+MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
-
-# Other servers' settings, which their clients send unasked, and the values that change no answer.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "cache_prompt": (True, False),
-    "functions": ([],),
-    "min_p": (0,),
-    "repeat_penalty": (1,),
-    "repetition_penalty": (1,),
-    "typical_p": (1,),
-}
 
 
 def _listed(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
@@ -43,6 +41,10 @@ def _minus_one_is(meaning: int | None) -> BeforeValidator:
     return BeforeValidator(lambda value: meaning if value == -1 else value)
 
 
+def _lowest(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
 def _prompts(value: Any) -> list[Any]:
     def is_one(item: Any) -> bool:
         return isinstance(item, str) or (
@@ -56,7 +58,7 @@ def _prompts(value: Any) -> list[Any]:
     raise ValueError("Input should be a string, an array of token ids, or an array of those")
 
 
-class _Object(BaseModel):
+class Object(BaseModel):
     """Ignores other keys: clients send replies back with whatever their SDK has added."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -74,16 +76,16 @@ class _Object(BaseModel):
         }
 
 
-class ImageUrl(_Object):
+class ImageUrl(Object):
     url: str = Field(description="A `data:` URL with Base64 content.")
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
-class InputAudio(_Object):
+class InputAudio(Object):
     data: str = Field(description="A Base64 audio file. Its bytes decide the format.")
 
 
-class Part(_Object):
+class Part(Object):
     """The key that `type` names holds the content."""
 
     type: Literal["text", "refusal", "image_url", "input_audio"]
@@ -96,7 +98,7 @@ class Part(_Object):
     input_audio: InputAudio | None = None
 
 
-class ChatMessage(_Object):
+class ChatMessage(Object):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
         list[Part],
@@ -127,14 +129,20 @@ class ChatMessage(_Object):
         return value
 
 
-class StreamOptions(_Object):
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class StreamOptions(Object):
     include_usage: bool = False
 
 
-class TemplateOptions(_Object):
-    model_config = ConfigDict(extra="forbid")
+class TemplateOptions(Object):
+    """Any other key is a variable for the chat template."""
+
+    model_config = ConfigDict(extra="allow")
 
     enable_thinking: bool | None = None
+    reasoning_effort: _Effort | None = None
 
 
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -142,10 +150,11 @@ _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Prompt = str | list[int]
 _Limit = Annotated[Annotated[int, Field(ge=1)] | None, _minus_one_is(None)]
+_Count = Annotated[Annotated[int, Field(ge=0)] | None, _minus_one_is(None)]
 
 
-class Request(_Object):
-    model_config = ConfigDict(extra="forbid")
+class Request(Object):
+    model_config = ConfigDict(extra="allow")
 
     model: str = Field("", description="Any name is served by the loaded model.")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -155,21 +164,18 @@ class Request(_Object):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     seed: int | None = Field(None, description="-1 and 4294967295 ask for a random one.")
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: Annotated[Annotated[int, Field(ge=0, lt=1 << 31)] | None, _minus_one_is(0)] = None
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[_TokenId, _Bias] = Field({}, max_length=MAX_BIASES)
     skip_special_tokens: bool = Field(True, description="False spells them out in the content.")
+    n_predict: _Count = Field(
+        None, validation_alias=AliasChoices("n_predict", "num_predict", "max_new_tokens")
+    )
+    ignore_eos: bool = Field(False, description="The tokens that end a reply are never drawn.")
     user: Any = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_neutral_settings(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {key: item for key, item in value.items() if item not in _NEUTRAL.get(key, ())}
 
 
 class ChatRequest(Request):
@@ -188,8 +194,16 @@ class ChatRequest(Request):
     )
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
+    reasoning_effort: _Effort | None = None
+    thinking_budget: _Count = Field(
+        None,
+        description="The most tokens of thought.",
+        validation_alias=AliasChoices(
+            "thinking_budget",
+            "thinking_budget_tokens",
+            "thinking_token_budget",
+            "reasoning_budget_tokens",
+        ),
     )
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     logprobs: bool = False
@@ -199,7 +213,6 @@ class ChatRequest(Request):
 
     # Only the value that changes nothing is taken.
     modalities: list[Literal["text"]] = Field(["text"], fail_fast=True)
-    verbosity: Literal["medium"] = "medium"
 
     # These concern OpenAI's storage, billing and speed, not the answer.
     metadata: Any = None
@@ -210,6 +223,10 @@ class ChatRequest(Request):
     safety_identifier: Any = None
     service_tier: Any = None
     store: Any = None
+
+    @property
+    def limit(self) -> int | None:
+        return _lowest(self.max_tokens, self.max_completion_tokens, self.n_predict)
 
     @property
     def continues(self) -> bool:
@@ -225,8 +242,18 @@ class CompletionRequest(Request):
     prompt: Annotated[
         list[Any], BeforeValidator(_prompts, json_schema_input_type=_Prompt | list[_Prompt])
     ]
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: _Count = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     best_of: int = Field(1, description="Only 1, or the same as `n`.")
     suffix: Literal[""] = ""
+
+    @property
+    def limit(self) -> int | None:
+        """OpenAI's default of 16 holds only where no limit is named."""
+        named = self.model_fields_set
+        return (
+            self.n_predict
+            if "max_tokens" not in named and "n_predict" in named
+            else (_lowest(self.max_tokens, self.n_predict))
+        )

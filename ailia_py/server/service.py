@@ -1,24 +1,36 @@
 """From a request's JSON to a job. Nothing here runs a module, so any thread may do it."""
 
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from ailia_py.chat import Constraint, Prompt, parse_response_format, parse_tools
+from ailia_py.chat import (
+    Constraint,
+    Prompt,
+    ResponseFormat,
+    Tool,
+    parse_response_format,
+    parse_tools,
+)
 from ailia_py.chat.json_input import well_formed
+from ailia_py.chat.templates.renderer import OWN_VARIABLES
 from ailia_py.engine import Engine, Sampling
 from ailia_py.engine.stop_strings import StopFilter
-from ailia_py.errors import ContextFullError
 
 from .allowed_tools import narrowed
 from .choice import Choice
 from .errors import ApiError, blaming
+from .ignored import IgnoredFields, ignorable
 from .job import Job
 from .messages import read_messages
-from .requests import MAX_CHOICES, ChatRequest, CompletionRequest, Request
+from .overflow import LengthCheck
+from .requests import MAX_CHOICES, ChatRequest, CompletionRequest, Object, Request
 from .shapes import ChatShape, Json, TextShape
 
 __all__ = ["CHAT_URL", "COMPLETION_URL", "MAX_BODY_BYTES", "Service"]
+
+Body = TypeVar("Body", bound=Object)
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETION_URL = "/v1/completions"
@@ -27,22 +39,30 @@ MAX_BODY_BYTES = 64 << 20
 _SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty"}
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # as in llama.cpp
 _FREE = ("auto", "none")  # the choices of tool that cannot be at fault
+_NO_THOUGHT = ("none", "minimal")  # as reasoning efforts
 _NEVER = -1e30  # as a logit bias
 
 
 class Service:
     """Checks requests for `engine`, whose model is served under `name`.
 
-    `sampling` and `thinking` apply where a request does not say otherwise.
+    `sampling` and `thinking` apply where a request does not say otherwise. A field that has no
+    effect here is ignored, and named in the job's `ignored`; if `strict`, it is refused.
     """
 
     def __init__(
-        self, engine: Engine, name: str, sampling: Sampling | None = None, thinking: bool = False
+        self,
+        engine: Engine,
+        name: str,
+        sampling: Sampling | None = None,
+        thinking: bool = False,
+        strict: bool = False,
     ) -> None:
         self.engine, self.name = engine, name
         self._sampling, self._thinking = sampling or Sampling(seed=None), thinking
         self._tokenizer = engine.model.tokenizer
-        self._most_characters = engine.n_ctx * max(map(len, self._tokenizer.tokens))
+        self._check_length = LengthCheck(engine)
+        self._ignored = IgnoredFields(strict)
         self._created = int(time.time())
 
     def card(self) -> Json:
@@ -65,14 +85,28 @@ class Service:
     def job(self, url: str, body: Any) -> Job:
         """The job for the parsed JSON `body` sent to `url`. Pass what it raises to `api_error`."""
         if url == CHAT_URL:
-            return self._chat(ChatRequest.model_validate(well_formed(body)))
+            return self._chat(*self.read(ChatRequest, body))
         if url == COMPLETION_URL:
-            return self._completion(CompletionRequest.model_validate(well_formed(body)))
+            return self._completion(*self.read(CompletionRequest, body))
         raise ApiError(f"url must be {CHAT_URL} or {COMPLETION_URL}", "url", status=404)
 
-    def _chat(self, request: ChatRequest) -> Job:
-        if request.top_logprobs and not request.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+    def chat_prompt(self, body: Any) -> tuple[Prompt, list[str]]:
+        """The prompt for a chat's `body`, which need not fit the context, and what it ignores."""
+        request, ignored = self.read(ChatRequest, body)
+        prompt, _, _ = self._rendered(request)
+        return prompt, ignored + self.ignore(self._without_effect(request, prompt.tools))
+
+    def read(self, kind: type[Body], body: Any) -> tuple[Body, list[str]]:
+        """The parsed JSON `body` as a `kind`, and the names of its fields that are ignored."""
+        request = kind.model_validate(well_formed(body))
+        return request, self.ignore(ignorable(request.model_extra or {}))
+
+    def ignore(self, names: Iterable[str]) -> list[str]:
+        """Log the `names` of fields that will have no effect, and return them; or refuse them."""
+        return self._ignored(names)
+
+    def _rendered(self, request: ChatRequest) -> tuple[Prompt, Any, ResponseFormat | None]:
+        """The prompt, with the choice of tool and the format that its reply is held to."""
         chat, thinking = self.engine.chat, self._thinks(request)
         with blaming("tools"):
             tools = parse_tools(request.tools)
@@ -83,7 +117,7 @@ class Service:
             tools, tool_choice = narrowed(tools, request.tool_choice)
         with blaming("messages"):
             messages = read_messages(request.messages)
-            self._check_length(sum(len(message.text) for message in messages))
+            self._check_length.characters(sum(len(message.text) for message in messages))
             prompt = self.engine.prompt(
                 messages,
                 tools,
@@ -91,8 +125,17 @@ class Service:
                 tool_choice=tool_choice,
                 response_format=answer,
                 continue_final_message=request.continues,
-                reasoning_effort=request.reasoning_effort,
+                reasoning_effort=_effort(request),
+                template_kwargs=request.chat_template_kwargs.model_extra,
             )
+        return prompt, tool_choice, answer
+
+    def _chat(self, request: ChatRequest, ignored: list[str]) -> Job:
+        if request.top_logprobs and not request.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        chat = self.engine.chat
+        prompt, tool_choice, answer = self._rendered(request)
+        ignored += self.ignore(self._without_effect(request, prompt.tools))
         sampling = self._checked_sampling(request, prompt, "messages")
         opener = chat.format.marker_ids.get(chat.format.call[0])
         if not prompt.tools and opener is not None:  # a client that offers no tool can take no call
@@ -102,15 +145,16 @@ class Service:
             with blaming(
                 "messages" if prompt.continued and tool_choice in _FREE else "tool_choice"
             ):
-                rules = tool_choice, request.parallel_tool_calls, answer
+                rules = tool_choice, request.parallel_tool_calls, answer, request.thinking_budget
                 constraint = chat.constraint(prompt, *rules)
             choices.append(self._choice(index, request, prompt, sampling, constraint))
-        limits = filter(None, [request.max_tokens, request.max_completion_tokens])
         top_logprobs = request.top_logprobs if request.logprobs else None
         shape = ChatShape(self.name, self._tokenizer, request.logprobs)
-        return Job(request, shape, choices, "messages", min(limits, default=None), top_logprobs)
+        return Job(
+            request, shape, choices, "messages", request.limit, top_logprobs, ignored=ignored
+        )
 
-    def _completion(self, request: CompletionRequest) -> Job:
+    def _completion(self, request: CompletionRequest, ignored: list[str]) -> Job:
         if request.best_of not in (1, request.n):
             raise ApiError("best_of is not supported", "best_of", code="unsupported_parameter")
         if request.echo and request.logprobs is not None:
@@ -121,7 +165,7 @@ class Service:
         for source in request.prompt:
             is_text = isinstance(source, str)
             with blaming("prompt"):
-                self._check_length(len(source))
+                self._check_length.characters(len(source))
                 prompt = self.engine.chat.raw_prompt(source, add_bos=is_text)
             sampling = self._checked_sampling(request, prompt, "prompt")
             for _ in range(request.n):
@@ -129,35 +173,50 @@ class Service:
                 if request.echo:
                     choice.echo = source if is_text else self._tokenizer.decode(source)
         shape = TextShape(self.name, self._tokenizer, request.logprobs is not None)
-        return Job(request, shape, choices, "prompt", request.max_tokens, request.logprobs)
+        return Job(
+            request, shape, choices, "prompt", request.limit, request.logprobs, ignored=ignored
+        )
 
     def _thinks(self, request: ChatRequest) -> bool:
-        effort, enabled = request.reasoning_effort, request.chat_template_kwargs.enable_thinking
-        if effort is None:
-            return self._thinking if enabled is None else enabled
-        if (wanted := effort not in ("none", "minimal")) and not self.engine.chat.supports_thinking:
-            message = f"reasoning_effort is {effort!r}, but {self.name} cannot think"
-            raise ApiError(message, "reasoning_effort", code="unsupported_value")
-        if enabled not in (None, wanted):
-            message = f"reasoning_effort is {effort!r}, but enable_thinking says the opposite"
-            raise ApiError(message, "reasoning_effort")
-        return wanted
+        effort, options = _effort(request), request.chat_template_kwargs
+        enabled, budget = options.enable_thinking, request.thinking_budget
+        if enabled is None and isinstance(said := getattr(options, "thinking", None), bool):
+            enabled = said  # the word of DeepSeek's and Granite's templates
+        if effort is not None:
+            if enabled not in (None, wanted := effort not in _NO_THOUGHT):
+                message = f"reasoning_effort is {effort!r}, but enable_thinking says the opposite"
+                raise ApiError(message, "reasoning_effort")
+            enabled = wanted and self.engine.chat.supports_thinking
+        if budget is not None:
+            return budget > 0 and enabled is not False and self.engine.chat.supports_thinking
+        return self._thinking if enabled is None else enabled
 
-    def _check_length(self, characters: int) -> None:
-        """Spares tokenizing a text that the longest tokens could not fit into the context."""
-        if characters > self._most_characters:
-            raise ContextFullError(
-                f"a prompt of {characters:,} characters cannot fit a context of "
-                f"{self.engine.n_ctx:,} tokens"
-            )
+    def _without_effect(self, request: ChatRequest, tools: tuple[Tool, ...]) -> Iterator[str]:
+        """The declared fields that this model has no use for."""
+        chat = self.engine.chat
+        if not chat.supports_thinking:
+            if request.reasoning_effort not in (None, *_NO_THOUGHT):
+                yield "reasoning_effort"
+            if request.thinking_budget:
+                yield "thinking_budget"
+        variables = chat.template_variables(tools)
+        for name in request.chat_template_kwargs.model_extra or ():
+            path = f"chat_template_kwargs.{name}"
+            if name in OWN_VARIABLES:
+                raise ApiError(f"{path} cannot be set: it comes from the request's fields", path)
+            if name not in variables and not (name == "thinking" and chat.supports_thinking):
+                yield path
 
     def _checked_sampling(self, request: Request, prompt: Prompt, field: str) -> Sampling:
         given = request.model_dump(include={"seed", *_SAMPLING_FIELDS}, exclude_none=True)
         if request.seed in _RANDOM_SEEDS:
             given["seed"] = None
         bias = {int(token): value for token, value in request.logit_bias.items()}
+        if request.ignore_eos:
+            bias |= dict.fromkeys(self._tokenizer.stop_ids, _NEVER)
         sampling = replace(self._sampling, logit_bias=bias, **given)
         with blaming(field):
+            self._check_length.tokens(len(prompt.ids))
             self.engine.check(prompt, self._sampling)
         with blaming("logit_bias"):
             self.engine.check(prompt, sampling)
@@ -176,3 +235,7 @@ class Service:
         parser = self.engine.chat.parser(prompt)
         stops, skip = StopFilter(request.stop), request.skip_special_tokens
         return Choice(index, prompt, sampling, parser, stops, constraint, skip_special_tokens=skip)
+
+
+def _effort(request: ChatRequest) -> str | None:
+    return request.reasoning_effort or request.chat_template_kwargs.reasoning_effort

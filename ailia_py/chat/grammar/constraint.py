@@ -29,6 +29,7 @@ class Constraint:
     """Follows the reply with a parser of its own; each stretch between markers has its grammar.
 
     Free text and thoughts have none. There, only a marker that may not come is masked out.
+    Once thoughts have taken `thinking_budget` tokens, only their closing marker may come.
     """
 
     parser_type: type[ReplyParser] = ReplyParser
@@ -40,13 +41,16 @@ class Constraint:
         tool_choice: Any,
         parallel_calls: bool,
         response_format: ResponseFormat | None,
+        thinking_budget: int | None = None,
     ) -> None:
         self._grammars, self._format, self._prompt = grammars, grammars.format, prompt
         self._tools, self._required = _chosen(prompt.tools, tool_choice)
         only_one = isinstance(tool_choice, Mapping) or self._format.call_is_whole_reply
         self._several = parallel_calls and not only_one
         self._answer = response_format
-        self._idle = not prompt.tools and response_format is None
+        self._budget = thinking_budget if self._format.thought else None
+        self._thought_tokens = 0
+        self._idle = not prompt.tools and response_format is None and self._budget is None
         self._parser = self.parser_type(grammars.tokenizer, grammars.format, prompt)
         self._bans: dict[tuple[Any, ...], list[int]] = {}
         self._matcher = None if self._idle else self._start(self._parser.state)
@@ -56,7 +60,9 @@ class Constraint:
         if self._idle:
             return None
         banned = self._banned()
-        if self._matcher is not None:
+        if (closing := self._closing_token()) is not None:
+            mask, banned = np.arange(len(self._grammars.tokenizer)) == closing, []
+        elif self._matcher is not None:
             mask = self._grammars.mask(self._matcher)
             if self._matcher.is_error():
                 raise ReplyParseError(f"the grammar gave up: {self._matcher.get_error():.300}")
@@ -76,6 +82,7 @@ class Constraint:
         parser = self._parser
         before, held, exits = parser.state, parser.held, parser.exits()
         parser.feed(token)
+        self._thought_tokens += before == "thought"
         if parser.state != before:
             self._matcher = self._start(parser.state)
             data = held.encode() + self._grammars.tokenizer.token_bytes(token)
@@ -90,6 +97,20 @@ class Constraint:
         started_answer = self._answer is not None and self._parser.has_content
         called = self._parser.call_count and not self._several
         return bool(self._tools) and not started_answer and not called
+
+    @property
+    def _may_think(self) -> bool:
+        return self._budget is None or self._thought_tokens < self._budget
+
+    def _closing_token(self) -> int | None:
+        """The next token of the marker that ends a thought, once the budget is spent."""
+        if self._may_think or self._parser.state != "thought":
+            return None
+        assert self._format.thought is not None
+        if (closer := self._format.thought[1]) in self._format.marker_ids:
+            return self._format.marker_ids[closer]
+        rest = self._grammars.spell(closer.removeprefix(self._parser.held).encode())
+        return rest[0] if rest else None
 
     @cached_property
     def _call_grammar(self) -> str:
@@ -113,7 +134,7 @@ class Constraint:
         options = [format.symbol(format.call[0])] if self._tools else []
         if parser.call_count:
             return f"start: ({BLANKS} {options[0]})?" if options else STOP
-        if format.thought and self._prompt.thinking and not parser.has_thought:
+        if format.thought and self._prompt.thinking and self._may_think and not parser.has_thought:
             options.append(format.symbol(format.thought[0]))
         if self._required or self._answer is None:
             return f"start: {BLANKS} ({' | '.join(options)})"
@@ -134,12 +155,13 @@ class Constraint:
         if parser.state == "call":
             return []
         exits = parser.exits()
-        key = (parser.state, parser.held, self._may_call, parser.call_count > 0, *exits)
+        closed = {"call": not self._may_call, "thought": not self._may_think}
+        key = (parser.state, parser.held, *closed.values(), parser.call_count > 0, *exits)
         if key not in self._bans:
             self._bans[key] = banned = []
             for marker, state in exits.items():
                 completions = self._grammars.completions(marker, parser.held)
-                if state == "call" and not self._may_call:
+                if closed.get(state):
                     banned += [token for token, _ in completions]
                 elif beyond := [(token, data) for token, data in completions if data]:
                     banned += self._misfits(beyond, state)

@@ -70,7 +70,7 @@ class HarmonyConstraint(Constraint):
             ways.append(f"{opening} {typed(f'{either} {to}')}")
         is_free = not self._required and self._answer is None
         if not parser.call_count:
-            if self._prompt.thinking and (is_free or not parser.has_thought):
+            if self._prompt.thinking and self._may_think and (is_free or not parser.has_thought):
                 ways.append(f"{opening} " + text('PAD "analysis"'))
             if is_free:  # words for the user before a call
                 ways.append(f"{opening} " + text('PAD "commentary"'))

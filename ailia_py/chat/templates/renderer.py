@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat.formats import ReplyFormat, Turn
@@ -22,9 +22,13 @@ from ailia_py.errors import InvalidInputError
 if TYPE_CHECKING:
     from ailia_loaders.tokenizer import Tokenizer
 
-__all__ = ["Renderer"]
+__all__ = ["OWN_VARIABLES", "Renderer"]
 
 MAX_TEXT_LENGTH = 1 << 24  # far more than any context holds
+# What a template gets from the history, the tokenizer and the other arguments.
+OWN_VARIABLES = frozenset(
+    {"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"}
+)
 
 
 class Renderer:
@@ -33,6 +37,7 @@ class Renderer:
     def __init__(self, source: str, tokenizer: Tokenizer, format: ReplyFormat) -> None:
         self._template = Template(source)
         self._format = format
+        self.variables = self._template.variables - OWN_VARIABLES - {format.tools_variable}
         self._bos, self._eos = (
             "" if token is None else tokenizer.tokens[token]
             for token in (tokenizer.bos_id, tokenizer.eos_id)
@@ -66,12 +71,19 @@ class Renderer:
         note: str = "",
         continuing: bool = False,
         effort: str | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt, with all the text of `messages`.
 
         `note` ends the last user turn, so that all before it stays a prefix of other prompts.
-        When `continuing`, the prompt ends with the last message's text.
+        When `continuing`, the prompt ends with the last message's text. Of `variables`, the
+        template gets those that are among its own `self.variables`.
         """
+        given = self.shield.json(
+            {k: v for k, v in (variables or {}).items() if k in self.variables}
+        )
+        if level := self._format.efforts.get(effort or ""):  # a default needs it undefined
+            given["reasoning_effort"] = level
         length = sum(
             len(message.text)
             + len(message.reasoning)
@@ -94,7 +106,7 @@ class Renderer:
         if last is not None:
             whole = [*turns, last | {"content": last["content"] + self._end_mark}]
             if (chosen := fitter.fit(whole, continuing=True)) is not None:
-                text = self._write(whole, chosen, tools, thinking, effort)
+                text = self._write(whole, chosen, tools, thinking, given)
                 if self._end_mark not in text:
                     raise InvalidInputError("the chat template drops the last message's text")
                 return text.partition(self._end_mark)[0]
@@ -102,7 +114,7 @@ class Renderer:
             turns, thinking = turns or [user_turn()], False
         if (chosen := fitter.fit(turns)) is None:
             raise InvalidInputError("the chat template drops some of these messages")
-        return self._write(turns, chosen, tools, thinking, effort) + (
+        return self._write(turns, chosen, tools, thinking, given) + (
             last["content"] if last else ""
         )
 
@@ -112,7 +124,7 @@ class Renderer:
         chosen: Adaptations,
         tools: Sequence[Tool],
         thinking: bool = False,
-        effort: str | None = None,
+        given: Mapping[str, Any] | None = None,
     ) -> str:
         for adaptation in filter(chosen.__contains__, BEFORE_FORMAT):
             turns = adaptation(turns)
@@ -120,7 +132,7 @@ class Renderer:
         for adaptation in filter(chosen.__contains__, AFTER_FORMAT):
             turns = adaptation(turns)
         turns = [turn | {"content": self._content(turn)} | _thought(turn) for turn in turns]
-        text = self._format.repair(self._run(turns, declarations, thinking, effort), thinking)
+        text = self._format.repair(self._run(turns, declarations, thinking, given), thinking)
         text = self._media_behind_results(text)
         return text.lstrip() if self._bos and text.lstrip().startswith(self._bos) else text
 
@@ -137,14 +149,16 @@ class Renderer:
         return opener.join(pieces)
 
     def _run(
-        self, turns: list[Turn], tools: list[Any] | None, thinking: bool, effort: str | None = None
+        self,
+        turns: list[Turn],
+        tools: list[Any] | None,
+        thinking: bool,
+        given: Mapping[str, Any] | None = None,
     ) -> str:
-        variables: dict[str, Any] = {self._format.tools_variable: tools or self._no_tools}
-        if level := self._format.efforts.get(effort or ""):  # a default needs it undefined
-            variables["reasoning_effort"] = level
+        variables = {"documents": None, **(given or {})}
+        variables[self._format.tools_variable] = tools or self._no_tools
         return self._template.render(
             messages=turns,
-            documents=None,
             add_generation_prompt=True,
             enable_thinking=thinking,
             bos_token=self._bos,

@@ -37,6 +37,8 @@ class Template:
         try:
             tree = _Metering().visit(self._sandbox.parse(source.removeprefix("\ufeff")))
             tree.set_environment(self._sandbox)
+            read = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            self.variables = frozenset(read - self._sandbox.globals.keys())
             self._template = self._sandbox.from_string(tree)
         except (
             jinja2.TemplateError,
@@ -49,7 +51,7 @@ class Template:
                 f"the chat template does not compile ({error}); pass another with --chat-template"
             ) from None
 
-    def render(self, **variables: Any) -> str:
+    def render(self, /, **variables: Any) -> str:
         budget = self._sandbox.thread.budget = Budget(variables)
         try:
             text = self._template.render(variables)
