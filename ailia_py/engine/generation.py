@@ -62,6 +62,7 @@ class Generation:
             for position in positions:
                 # With M-RoPE, equal embeddings in another grid must not be taken for a prefix.
                 self.sequence[position] = encoded.key + min(prompt.ids[position] - MEDIA_ID, 0)
+        sampler.accept_prompt(self.sequence)
         self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
         self._max_tokens, self._n_ctx = max_tokens, n_ctx
         self._proposed_from: Tensor | None = None  # the logits, if they are to be reported

@@ -1,8 +1,7 @@
-"""Logits to a token: top-k, top-p, temperature, draw. The vocabulary is never sorted."""
+"""Logits to a token: top-k, top-p, min-p, temperature, draw. The vocabulary is never sorted."""
 
 import random
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from ailia_kernels import ops
 from ailia_kernels.reference import MOST_CANDIDATES
 from ailia_py.errors import BrokenFileError
 
+from .penalties import Penalties, apply_edits
 from .sampling_params import Sampling
 from .transfer import send
 
@@ -55,14 +55,18 @@ class Sampler:
     def __init__(self, sampling: Sampling) -> None:
         self.sampling = sampling
         self._random = random.Random(sampling.seed)
-        self._counts: Counter[int] = Counter()
+        self._penalties = Penalties(sampling)
 
     def __call__(self, logits: Tensor, allowed: Tensor | None = None) -> int:
         return self.draw(self.distribution(logits, allowed))
 
     def accept(self, token: int) -> None:
         """Count a committed `token`, for the penalties."""
-        self._counts[token] += 1
+        self._penalties.accept(token)
+
+    def accept_prompt(self, tokens: Iterable[int]) -> None:
+        """Count the prompt's `tokens`, which only the repetition penalty looks at."""
+        self._penalties.see(tokens)
 
     def distribution(self, logits: Tensor, allowed: Tensor | None = None) -> Distribution:
         """What a token is drawn from, given `logits` [vocabulary] and a mask of `allowed` ids."""
@@ -79,9 +83,10 @@ class Sampler:
             top_k = sampling.top_k if sampling.temperature > 0 else 1
             if 0 < top_k <= MOST_CANDIDATES:
                 temperature = max(sampling.temperature, _MIN_TEMPERATURE)
-                settings.append((top_k, sampling.top_p, temperature, sampler._random.random()))
+                uniform = sampler._random.random()
+                settings.append((top_k, sampling.top_p, sampling.min_p, temperature, uniform))
             else:
-                settings.append((1, 1, 1, 0))
+                settings.append((1, 1, 0, 1, 0))
                 apart.append((row, sampler))
         tokens = ops.sample(
             logits, send(torch.from_numpy(np.array(settings, float)), logits.device)
@@ -115,38 +120,29 @@ class Sampler:
     ) -> Tensor:
         """Logits [rows, vocabulary] after each row's biases, penalties and mask."""
         device, vocabulary = logits.device, logits.shape[1]
-        changes = {
-            row * vocabulary + token: amount
+        edits = [
+            own + np.array([row * vocabulary, 0, 0, 0])
             for row, sampler in enumerate(samplers)
-            for token, amount in sampler._changes().items()
-        }
+            if len(own := sampler._penalties.edits)
+        ]
         masked = [(row, mask) for row, mask in enumerate(masks) if mask is not None]
-        if changes or masked:
+        if edits or masked:
             logits = logits.clone(memory_format=torch.contiguous_format)
-        if changes:
-            indices = send(torch.tensor(list(changes)), device)
-            amounts = send(torch.tensor(list(changes.values()), dtype=logits.dtype), device)
-            logits.view(-1).index_add_(0, indices, amounts)
+        if edits:
+            apply_edits(logits, send(torch.from_numpy(np.concatenate(edits)), device))
         for row, mask in masked:
             logits[row].masked_fill_(~send(mask, device), -torch.inf)
         return logits
-
-    def _changes(self) -> dict[int, float]:
-        sampling, changes = self.sampling, dict(self.sampling.logit_bias)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            for token, count in self._counts.items():
-                penalty = sampling.presence_penalty + count * sampling.frequency_penalty
-                changes[token] = changes.get(token, 0) - penalty
-        return changes
 
     def _truncated(self, logits: Tensor) -> Distribution:
         if (temperature := self.sampling.temperature) <= 0:
             values, ids = largest(logits, 1)
             return Distribution(ids, values.softmax(0))
         values, ids = self._candidates(logits)
-        return Distribution(
-            ids, ((values - values.max()) / max(temperature, _MIN_TEMPERATURE)).softmax(0)
-        )
+        values = values - values.max()
+        if min_p := self.sampling.min_p:
+            values.masked_fill_(values.exp() < min_p, -torch.inf)
+        return Distribution(ids, (values / max(temperature, _MIN_TEMPERATURE)).softmax(0))
 
     def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         top_k, top_p = self.sampling.top_k, self.sampling.top_p

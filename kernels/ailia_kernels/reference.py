@@ -348,15 +348,16 @@ def cached_attention(
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
     """A token for each row of logits, or -1 where they are not numbers.
 
-    A row of `settings` is float64: top-k (1 to `MOST_CANDIDATES`), top-p, a positive temperature,
-    and a uniform random number below 1.
+    A row of `settings` is float64: top-k (1 to `MOST_CANDIDATES`), top-p, min-p, a positive
+    temperature, and a uniform random number below 1.
     """
-    top_k, top_p, temperature, uniform = settings.split(1, 1)
+    top_k, top_p, min_p, temperature, uniform = settings.split(1, 1)
     values, ids = logits.float().topk(min(MOST_CANDIDATES, logits.shape[1]))
     rank = torch.arange(values.shape[1], device=values.device)
     values = (values - values[:, :1]).masked_fill(rank >= top_k, -torch.inf)
     shares = values.softmax(1)
     dropped = (shares.cumsum(1) - shares >= top_p.float()) & (top_p < 1) & (rank > 0)
+    dropped |= values.exp() < min_p.float()
     totals = (values / temperature).exp().masked_fill(dropped, 0).cumsum(1)
     passed = (~(totals > totals[:, -1:] * uniform)).sum(1, keepdim=True)
     return F.pad(ids, (0, 1), value=-1).gather(1, passed)[:, 0]

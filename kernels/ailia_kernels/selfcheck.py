@@ -227,7 +227,8 @@ def _rows(make: Operands, device: torch.device) -> Cases:
         x, residual = make.floats(2, tokens, _WIDTH)
         yield "rms_norm", f"{tokens} tokens", EXACT, (x, norm)
         yield "add_norm", f"{tokens} tokens", EXACT, (residual, x, norm, scale)
-    settings = torch.tensor([[1, 1, 1, 0.5], [40, 0.9, 0.4, 0.7], [64, 1, 2, 0.99]]).double()
+    rows = [[1, 1, 0, 1, 0.5], [40, 0.9, 0, 0.4, 0.7], [64, 1, 0.5, 2, 0.99]]
+    settings = torch.tensor(rows).double()
     yield "sample", "3 rows", EXACT, (make.floats(3, _VOCABULARY), settings)
 
 

@@ -77,7 +77,7 @@ def test_cuda_steps_of_a_random_load_are_replays_after_the_warm_up(captures, mon
 
 def test_cuda_sampling_together_draws_what_each_would_alone():
     settings = [
-        Sampling(seed=1),
+        Sampling(seed=1, temperature=2, min_p=0.4, repetition_penalty=2, repeat_last_n=5),
         Sampling(temperature=0),
         Sampling(top_k=0, top_p=1, temperature=2, seed=2),
         Sampling(top_k=100, temperature=2, seed=3, logit_bias={7: 3.0}),

@@ -268,6 +268,7 @@ def test_triton_models_generate_the_reference_tokens(write, tmp_path, monkeypatc
         st.tuples(
             st.sampled_from([1, 5, 40, 64]),
             st.sampled_from([0.0, 0.5, 0.9, 1.0]),
+            st.sampled_from([0.0, 0.3, 1.0]),
             st.sampled_from([1e-30, 0.4, 3.0]),
             st.integers(1, 999).map(lambda n: n / 1000),
         ),
@@ -286,7 +287,7 @@ def test_triton_sampling(vocabulary, rows):
 def test_triton_sampling_of_ties_and_of_logits_that_are_not_numbers():
     logits = torch.zeros(5, 300)
     logits[2, 170], logits[3, 9], logits[4] = torch.nan, torch.inf, -torch.inf
-    rows = [[4, 1, 1, 0.0], [4, 1, 1, 1 - 1e-16], *[[4, 1, 1, 0.5]] * 3]
+    rows = [[4, 1, 0, 1, 0.0], [4, 1, 1, 1, 1 - 1e-16], *[[4, 1, 0.1, 1, 0.5]] * 3]
     arguments = logits, torch.tensor(rows, dtype=torch.float64)
     assert ops.sample(*moved(arguments, DEVICE)).tolist() == [0, 3, -1, -1, -1]
     assert reference.sample(*arguments)[2:].tolist() == [-1] * 3

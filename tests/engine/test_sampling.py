@@ -4,7 +4,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from ailia_py.engine import Sampler, Sampling
 from ailia_py.engine.sampling import largest
@@ -34,20 +40,46 @@ def test_largest_is_topk(size, count, seed):
     top_k=st.sampled_from([0, 1, 40, 10**6]),
     top_p=st.sampled_from([0.0, 0.5, 0.9, 0.99, 1.0]),
     temperature=st.sampled_from([0.4, 1.0, 2.0]),
+    min_p=st.sampled_from([0.0, 0.05, 1.0]),
     seed=seeds,
 )
-def test_the_distribution_is_that_of_transformers(top_k, top_p, temperature, seed):
+def test_the_distribution_is_that_of_transformers(top_k, top_p, temperature, min_p, seed):
     logits = random_logits(64 * 200, seed)
     scores = logits[None]
     for warper in (
         TopKLogitsWarper(top_k or len(logits)),
         TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
         TemperatureLogitsWarper(temperature),
     ):
         scores = warper(None, scores)
-    ours = Sampler(Sampling(top_k, top_p, temperature)).distribution(logits)
+    ours = Sampler(Sampling(top_k, top_p, temperature, min_p=min_p)).distribution(logits)
     # A token at the very edge of top_p may fall either way.
     assert (dense(ours, len(logits)) - scores[0].softmax(0)).abs().sum() < 2e-3
+
+
+@given(
+    penalty=st.sampled_from([0.5, 1.0, 1.3]),
+    window=st.sampled_from([-1, 0, 1, 6]),
+    frequency=st.sampled_from([0, 0.4]),
+    prompt=st.lists(st.integers(-2, 39), max_size=30),
+    generated=st.lists(st.integers(0, 39), max_size=30),
+    seed=seeds,
+)
+def test_the_repetition_penalty_is_that_of_transformers(
+    penalty, window, frequency, prompt, generated, seed
+):
+    logits, bias = random_logits(40, seed), {3: 5.0, 4: -5.0}
+    sampler = Sampler(Sampling(0, 1, 1, 0, 0, frequency, bias, 0, penalty, window))
+    sampler.accept_prompt(prompt)
+    for token in generated:
+        sampler.accept(token)
+    text = [token for token in prompt + generated if token >= 0]
+    seen = torch.tensor([text if window < 0 else text[::-1][:window]], dtype=torch.long)
+    scores = logits.index_add(0, torch.tensor(list(bias)), torch.tensor(list(bias.values())))
+    scores = RepetitionPenaltyLogitsProcessor(penalty)(seen, scores[None])[0]
+    scores -= frequency * torch.tensor(generated, dtype=torch.long).bincount(minlength=40)
+    torch.testing.assert_close(dense(sampler.distribution(logits), 40), scores.softmax(0))
 
 
 def assert_follows(tokens, probabilities):
@@ -106,7 +138,16 @@ def test_logits_that_are_not_numbers_are_reported(temperature):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"top_k": -1}, {"top_p": 1.5}, {"top_p": float("nan")}, {"temperature": float("inf")}],
+    [
+        {"top_k": -1},
+        {"top_p": 1.5},
+        {"top_p": float("nan")},
+        {"temperature": float("inf")},
+        {"min_p": 2},
+        {"repetition_penalty": 0},
+        {"repeat_last_n": -2},
+        {"repeat_last_n": 1.5},
+    ],
 )
 def test_bad_settings_are_refused(settings):
     with pytest.raises(InvalidInputError):

@@ -91,6 +91,19 @@ def test_greedy_replies_equal_plain_decoding(n_draft):
     assert 0 < drafted.accepted < drafted.drafted
 
 
+def test_the_repetition_penalty_gives_the_reply_of_transformers_with_and_without_drafts():
+    sampling = Sampling(temperature=0, repetition_penalty=5.0, repeat_last_n=-1)
+    ids = IDS + reply(new_engine(), Prompt(IDS), Sampling(temperature=0), 6).tokens
+    options = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
+    plain, truth = (
+        tiny_gemma4().reference.generate(torch.tensor([ids]), repetition_penalty=each, **options)
+        for each in (1.0, 5.0)
+    )
+    assert plain.tolist() != truth.tolist()
+    for n_draft in (0, 3):
+        assert reply(new_engine(n_draft), Prompt(ids), sampling, 12).sequence == truth[0].tolist()
+
+
 def test_with_media_tools_and_a_reused_prefix():
     schema = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
     tools = parse_tools([{"type": "function", "function": {"name": "light", "parameters": schema}}])

@@ -1,4 +1,4 @@
-"""Top-k, top-p, temperature and the draw, for all rows of logits in two launches.
+"""Top-k, top-p, min-p, temperature and the draw, for all rows of logits in two launches.
 
 The k largest logits can only lie in the k blocks with the highest maxima, so the vocabulary is
 read once and never sorted.
@@ -60,9 +60,10 @@ def draw_kernel(
 ):  # fmt: skip
     await_inputs(OVERLAP)
     row, count = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, _BLOCK)
-    settings += 4 * row
+    settings += 5 * row
     top_k, top_p = tl.load(settings).to(tl.int32), tl.load(settings + 1).to(tl.float32)
-    temperature, uniform = tl.load(settings + 2).to(tl.float32), tl.load(settings + 3)
+    min_p, temperature = tl.load(settings + 2).to(tl.float32), tl.load(settings + 3).to(tl.float32)
+    uniform = tl.load(settings + 4)
 
     block = tl.arange(0, BLOCKS)
     peaks = tl.load(maxima + row * count + block, block < count, float("-inf"))
@@ -76,7 +77,7 @@ def draw_kernel(
     shares, rank = tl.exp(values), tl.arange(0, MOST)
     before = (tl.cumsum(shares) - shares) / tl.sum(shares)
     limit = tl.where(top_p < 1, top_p, 2)  # 1 keeps all, however they round
-    dropped = (before >= limit) & (rank > 0)
+    dropped = ((before >= limit) | (shares < min_p)) & (rank > 0)
     totals = tl.cumsum(tl.where(dropped, 0, tl.exp(values / temperature)).to(tl.float64))
     passed = tl.sum(tl.where(totals > tl.max(totals) * uniform, 0, 1))  # all of them, after a NaN
     tl.store(out + row, tl.max(tl.where(rank == passed, ids, -1)))
