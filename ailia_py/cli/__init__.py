@@ -9,7 +9,9 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
+from functools import cache
 from importlib import import_module
 from typing import Annotated, NoReturn
 
@@ -40,6 +42,8 @@ _PIPE_CLOSED = 141  # what a shell reports for SIGPIPE
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what a locale cannot
+    note_once = cache(note)
+    warnings.showwarning = lambda message, *_, **__: note_once(f"ailia-py: {message}")
     sys.exit(execute(sys.argv[1:]))
 
 

@@ -24,13 +24,18 @@ def command(
     """Show versions and devices, and check every kernel against plain PyTorch."""
     import torch
 
-    from ailia_py.models.weights import pick_device
+    from ailia_kernels import gpus
+    from ailia_py.models.devices import CPU, pick_devices
 
-    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    devices = [pick_device(name) for name in (present if device is None else [device])]
+    found = gpus.find()
+    usable = [CPU, *(gpu.device for gpu in found if gpu.problem is None)]
+    devices = usable if device is None else pick_devices(device)
     versions = [("Python", platform.python_version()), *map(_version, _PACKAGES)]
-    print_table(["Package", "Version"], [*versions, ("CUDA", torch.version.cuda or "not built in")])
-    print_table(["Device", ""], [(name, _describe(torch.device(name))) for name in present])
+    runtime = ("ROCm", torch.version.hip) if torch.version.hip else ("CUDA", torch.version.cuda)
+    print_table(["Package", "Version"], [*versions, (runtime[0], runtime[1] or "not built in")])
+    rows = [(str(each), _describe(each)) for each in usable]
+    rows += [(str(gpu.device), f"not used: {gpu.problem}") for gpu in found if gpu.problem]
+    print_table(["Device", ""], rows)
     if sum(map(_check, devices)):
         raise Exit(1)
 
@@ -45,11 +50,14 @@ def _version(package: str) -> tuple[str, str]:
 def _describe(device: "torch.device") -> str:
     import torch
 
+    from ailia_kernels import targets
+
     if device.type == "cpu":
         vectors = torch.backends.cpu.get_cpu_capability()
         return f"{platform.machine()}, {vectors}, {torch.get_num_threads()} threads"
-    gpu = torch.cuda.get_device_properties(device)
-    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size(gpu.total_memory)}"
+    gpu, arch = torch.cuda.get_device_properties(device), targets.of(device).arch
+    family = f"sm_{arch}" if isinstance(arch, int) else arch
+    return f"{gpu.name}, {family}, {size(gpu.total_memory)}"
 
 
 def _check(device: "torch.device") -> int:

@@ -15,13 +15,18 @@ class Backend(NamedTuple):
 
 
 def list_backends() -> list[Backend]:
+    """It warns of each GPU that cannot run the kernels, with the cause and the cure."""
     import torch  # here, so that a handle can be made without it
 
+    from ailia_kernels import gpus
+    from ailia_py.models.devices import usable_gpus
+
+    usable_gpus()
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    gpus = range(torch.cuda.device_count())
+    devices = [gpu.device for gpu in gpus.find() if gpu.can_compute]
     return [
         Backend("CPU", cpu, "cpu"),
-        *(Backend("CUDA", torch.cuda.get_device_name(i), f"cuda:{i}") for i in gpus),
+        *(Backend("CUDA", torch.cuda.get_device_name(each), str(each)) for each in devices),
     ]
 
 
@@ -29,7 +34,12 @@ def backend_at(index: int) -> Backend:
     """Entry `index` of `list_backends`."""
     backends = list_backends()
     if not 0 <= index < len(backends):
-        raise InvalidInputError(f"there is no backend {index}; the last is {len(backends) - 1}")
+        from ailia_kernels import gpus
+
+        why = next((f", since {gpu.problem}" for gpu in gpus.find() if not gpu.can_compute), "")
+        raise InvalidInputError(
+            f"there is no backend {index}; the last is {len(backends) - 1}{why}"
+        )
     return backends[index]
 
 

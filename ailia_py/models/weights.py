@@ -17,6 +17,7 @@ from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_loaders.gguf.header import CUT_OFF
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 
+from .devices import pick_device
 from .fused import split_rows
 from .layers import (
     MappedEmbedding,
@@ -32,27 +33,6 @@ __all__ = ["WeightMode", "Weights", "as_stored", "is_readable", "pick_device"]
 
 WeightMode: TypeAlias = Literal["packed", "float32", "bfloat16"]
 Shape: TypeAlias = tuple[int, ...]
-
-
-def pick_device(device: str | torch.device | None) -> torch.device:
-    """The device asked for; with none, CUDA where it is present."""
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() and _suits_kernels() else "cpu")
-    try:
-        chosen = torch.device(device)
-    except RuntimeError:
-        raise InvalidInputError(f"unknown device {device!r}; use cpu, cuda or cuda:N") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise UnsupportedError(f"no {chosen}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    return chosen
-
-
-def _suits_kernels() -> bool:
-    if torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0):
-        return True
-    problem = "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
-    warnings.warn(f"{problem}, so the CPU is used", RuntimeWarning, stacklevel=3)
-    return False
 
 
 def is_readable(type: gguf.GGMLQuantizationType) -> bool:

@@ -57,15 +57,6 @@ def test_cuda_too_small_and_not_chosen_means_the_cpu(small_gpu, model_path):
     assert [taken() for taken in small_gpu] == [None]
 
 
-def test_cuda_that_is_too_old_is_not_the_default(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
-    assert models.pick_device(None).type == "cuda"
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
-    with pytest.warns(RuntimeWarning, match="compute capability 8.0"):
-        assert models.pick_device(None).type == "cpu"
-
-
 def test_cuda_too_full_to_start_means_the_cpu_and_other_errors_pass():
     def build_after(problem):
         def build(device):

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from ailia_kernels import Packed, ops, targets
+from ailia_kernels import Packed, gpus, ops, targets
 from ailia_kernels.cuda import descriptions, launch
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.models import weights
@@ -94,6 +94,7 @@ def fake_gpu(patch, arch=89):
     patch.setattr(weights, "_is_all_zero", lambda info: False)
     patch.setattr(targets, "of", lambda device: targets.Target(arch))
     patch.setattr(descriptions, "_all_grids", cache(descriptions._all_grids.__wrapped__))
+    patch.setattr(gpus, "find", lambda: (gpus.Gpu(torch.device("cuda", 0)),))
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "device_of", lambda tensor: contextlib.nullcontext())
     patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)

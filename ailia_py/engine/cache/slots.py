@@ -9,6 +9,7 @@ from torch import Tensor
 from ailia_kernels import LayerKV, SlotMapping
 from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder, Step
+from ailia_py.models.devices import check_supported
 from ailia_py.models.mrope import SequencePositions
 from ailia_py.models.state import KeysAndValues, LayerState, RecurrentRows
 
@@ -21,6 +22,7 @@ Layer = TypeVar("Layer")
 
 def states_of(model: Decoder, assistant: Sequence[LayerState]) -> dict[int, LayerState]:
     """What a sequence keeps, by layer. An assistant's layer i is held as ~i, which is negative."""
+    check_supported(model.device)
     return model.layer_states() | {~index: state for index, state in enumerate(assistant)}
 
 
