@@ -27,15 +27,19 @@ typedef float f32; typedef double f64;
 #define ALL 0xffffffffu
 #define MOST_COPIES 8192
 
-typedef struct { u64 start, stop; } Range;
+typedef struct History History;
+typedef struct { u64 start, stop; History *history; } Range;
+typedef struct Signal { u64 address; u32 *seen; struct Signal *next; } Signal;
 typedef struct { s64 at, block, warp, lane; char message[200]; } Fault;
 typedef struct { u32 address, size, lane, group; } Copy;
 
 typedef struct {
-    const Range *ranges;  // of global memory: sorted, and apart
-    int range_count;
+    u32 index, count;  // in the grid
+    Range *ranges;  // sorted, and apart; for these three lines, see global_memory.py
+    u32 range_count, *seen, *acquired;
+    Signal *signals;
     u8 *shared;
-    u32 shared_bytes, *written, *read;  // a stamp for each byte; see memory.py
+    u32 shared_bytes, *written, *read;  // a stamp for each byte; see shared_memory.py
     u32 clock, synced;  // the clock ticks at every barrier; `synced` is the whole block's last
     u64 steps;
     Fault *fault;
@@ -53,7 +57,8 @@ typedef struct {
 
 #define FAIL(who, ...) do { \
     Fault *fault = warp->block->fault; \
-    fault->at = warp->at, fault->warp = warp->index, fault->lane = who; \
+    fault->at = warp->at, fault->block = warp->block->index; \
+    fault->warp = warp->index, fault->lane = who; \
     snprintf(fault->message, sizeof fault->message, __VA_ARGS__); \
     longjmp(warp->block->escape, 1); \
 } while (0)
@@ -140,8 +145,10 @@ static void run_block(Block *block, Warp *warps, int count, const Instruction *c
     block->clock = block->steps = 0;
     for (int waiting = 1; waiting;) {
         block->synced = ++block->clock, waiting = 0;
+        if (block->acquired) learn(block, &block->seen, block->acquired);
         FOR(w, count) waiting |= advance(warps + w, code);
     }
+    free(block->seen), free(block->acquired), block->seen = block->acquired = NULL;
 }
 
 // The first registers are parse.SPECIAL, in that order.
@@ -158,10 +165,13 @@ static void start_warp(Warp *warp, u64 index, const u64 *grid) {
 
 void FUNCTION(
     const Instruction *code, u64 file_bytes, const Uniform *uniforms, u64 uniform_count,
-    const Range *ranges, u64 range_count, const u64 *grid, u64 count, u64 shared, Fault *fault
+    Range *ranges, u64 range_count, const u64 *grid, u64 count, u64 shared, Fault *fault
 ) {
-    Block block = {ranges, range_count, malloc(shared), shared, malloc(4 * shared)};
-    block.read = malloc(4 * shared), block.fault = fault;
+    Block block = {
+        .count = grid[0] * grid[1] * grid[2], .ranges = ranges, .range_count = range_count,
+        .shared = malloc(shared), .written = malloc(4 * shared), .read = malloc(4 * shared),
+        .shared_bytes = shared, .fault = fault,
+    };
     Warp *warps = malloc(count * sizeof(Warp));
     u8 *files = memset(aligned_alloc(128, count * file_bytes), 0xff, count * file_bytes);
     FOR(w, count) {
@@ -173,11 +183,15 @@ void FUNCTION(
         }
     }
     if (!setjmp(block.escape)) {
-        for (fault->block = grid[0] * grid[1] * grid[2]; fault->block--;) {
-            FOR(w, count) start_warp(warps + w, fault->block, grid);
+        for (block.index = block.count; block.index--;) {
+            FOR(w, count) start_warp(warps + w, block.index, grid);
             run_block(&block, warps, count, code);
         }
     }
+    for (Signal *next; block.signals; block.signals = next)
+        next = block.signals->next, free(block.signals->seen), free(block.signals);
+    FOR(r, range_count) free(ranges[r].history);
+    free(block.seen), free(block.acquired);
     free(files), free(warps), free(block.shared), free(block.written), free(block.read);
 }
 """

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import triton
 
-from . import arithmetic, machine, memory, operands
+from . import arithmetic, global_memory, machine, operands, shared_memory
 
 COMPILER = shutil.which("gcc")
 
-_PRELUDE = machine.C + operands.C + arithmetic.C + memory.C
+_PRELUDE = machine.C + operands.C + arithmetic.C + global_memory.C + shared_memory.C
 _FLAGS = ["-O2", "-march=native", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-fPIC"]
 _FLAGS += ["-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"]
 _FLAGS += ["-fno-math-errno", "-fno-trapping-math"]

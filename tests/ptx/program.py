@@ -46,12 +46,13 @@ def _translate(opcode, widths):
 
 
 def _merged(ranges):
+    """As `Range` in machine.py."""
     merged = []
     for start, stop in sorted(ranges):
         if merged and start < merged[-1][1]:
             merged[-1][1] = max(merged[-1][1], stop)
         elif start < stop:
-            merged.append([start, stop])
+            merged.append([start, stop, 0])
     return merged
 
 
