@@ -10,7 +10,7 @@ from ailia_loaders.media import open_image
 from ailia_py.chat.json_input import field
 from ailia_py.errors import AiliaError, InvalidInputError
 
-__all__ = ["from_openai_part"]
+__all__ = ["from_base64", "from_openai_part"]
 
 LOW_DETAIL_SIDE = 512
 
@@ -24,7 +24,7 @@ def from_openai_part(part: Mapping[str, Any], where: str) -> Mapping[str, Any]:
             return {"type": "text", "text": field(part, "refusal", str, where)}
         case "input_audio":
             audio, where = field(part, "input_audio", Mapping, where), f"{where}.input_audio"
-            data = _decoded(field(audio, "data", str, where), f"{where}.data")
+            data = from_base64(field(audio, "data", str, where), f"{where}.data")
             return {"type": "audio", "data": data}
         case "image_url":
             url = part.get("image_url")
@@ -41,7 +41,7 @@ def _image(image: Mapping[str, Any], where: str) -> Any:
             f"{where}.url must be a URL such as data:image/png;base64,... "
             "This part reads no file and fetches no URL"
         )
-    data = _decoded(url, f"{where}.url")
+    data = from_base64(url, f"{where}.url")
     if image.get("detail") != "low":
         return data
     try:
@@ -52,7 +52,7 @@ def _image(image: Mapping[str, Any], where: str) -> Any:
     return picture
 
 
-def _decoded(text: str, where: str) -> bytes:
+def from_base64(text: str, where: str) -> bytes:
     """Base64 as tools write it: also in lines, unpadded, URL-safe or percent-escaped."""
     if header := _DATA_URL.match(text):
         text = unquote(text[header.end() :])

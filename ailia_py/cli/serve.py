@@ -40,10 +40,16 @@ def command(
     strict: Annotated[
         bool, Option("--strict", help="Refuse fields that would be ignored, to test a client.")
     ] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(help="Pages that may use the server, beside local ones: https://example.com, or *."),
+    ] = None,
 ) -> None:
-    """Serve a model to OpenAI's clients. The sampling options are the requests' defaults."""
+    """Serve a model to OpenAI's and Anthropic's clients. Sampling options are their defaults."""
     from ailia_py.server.web import Server, listen
+    from ailia_py.server.web.origins import origin_pattern
 
+    origin_pattern(origins := allow_origin or [])  # a bad one is reported before the model loads
     if api_key is not None and not (api_key := api_key.strip()):
         raise InvalidInputError("the API key is empty; leave it out to serve without one")
     with listen(host, port) as listener:  # a taken port is reported before the model loads
@@ -51,7 +57,7 @@ def command(
         if service.engine.model.device.type == "cuda":
             note("Preparing the GPU. The first time, its kernels are compiled.")
         service.engine.warm_up()
-        server = Server(service, listener, queue, api_key, grace_period)
+        server = Server(service, listener, queue, api_key, grace_period, origins)
         server.stop_on_signals()
         note(f"Serving {service.name} at {server.url}/v1, with {'an' if api_key else 'no'} API key")
         server.run()

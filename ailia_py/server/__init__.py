@@ -1,5 +1,6 @@
-"""OpenAI's API over an engine. A `Service` makes a request a `Job`, and a `Dispatcher` runs it.
+"""HTTP APIs over an engine. A `Service` makes a request a `Job`, and a `Dispatcher` runs it.
 
+`responses` and `anthropic` translate their requests to chat's, and give the job a `Writer`.
 Only `ailia_py.server.web` knows HTTP; batch jobs use the rest as it is.
 """
 

@@ -52,6 +52,10 @@ class Choice:
     def reasoning_tokens(self) -> int:
         return self.usage.reasoning_tokens
 
+    @property
+    def filled_context(self) -> bool:
+        return self._reader is not None and self._reader.finish == "context"
+
     def start(self) -> list[Delta]:
         """The deltas that come before any token."""
         echo = [Delta(self.index, [Content(self.echo)])] if self.echo else []

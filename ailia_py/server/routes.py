@@ -8,13 +8,27 @@ from pydantic import BaseModel
 
 from ailia_py.chat.json_input import load_json
 
+from .anthropic import (
+    MESSAGES_URL,
+    MessagesRequest,
+    anthropic_error,
+    count_message_tokens,
+    create_message,
+)
 from .errors import ApiError
 from .job import Job
 from .requests import ChatRequest, CompletionRequest
+from .responses import (
+    RESPONSES_URL,
+    ResponsesRequest,
+    ResponseStore,
+    count_input_tokens,
+    create_response,
+)
 from .service import CHAT_URL, COMPLETION_URL, Service
 from .writer import JSON, Answer, Json
 
-__all__ = ["Route", "post_routes"]
+__all__ = ["Route", "error_body", "post_routes"]
 
 
 def _read_json(body: bytes, content_type: str) -> Any:
@@ -34,14 +48,28 @@ class Route(NamedTuple):
     prepare: Callable[[Any], Job | Answer]
     media_type: str = JSON
     read: Callable[[bytes, str], Any] = _read_json
-    refusal: Callable[[ApiError], Json] = ApiError.body
 
 
-def post_routes(service: Service) -> dict[str, Route]:
+def post_routes(service: Service, store: ResponseStore) -> dict[str, Route]:
     """By path."""
     return {
         CHAT_URL: Route("create_chat_completion", ChatRequest, partial(service.job, CHAT_URL)),
         COMPLETION_URL: Route(
             "create_completion", CompletionRequest, partial(service.job, COMPLETION_URL)
         ),
+        RESPONSES_URL: Route(
+            "create_response", ResponsesRequest, partial(create_response, service, store)
+        ),
+        f"{RESPONSES_URL}/input_tokens": Route(
+            "count_input_tokens", ResponsesRequest, partial(count_input_tokens, service, store)
+        ),
+        MESSAGES_URL: Route("create_message", MessagesRequest, partial(create_message, service)),
+        f"{MESSAGES_URL}/count_tokens": Route(
+            "count_message_tokens", MessagesRequest, partial(count_message_tokens, service)
+        ),
     }
+
+
+def error_body(path: str, error: ApiError) -> Json:
+    """`error` as the clients of `path` read it."""
+    return anthropic_error(error) if path.startswith(MESSAGES_URL) else error.body()

@@ -18,7 +18,7 @@ from .writer import Json, Writer
 if TYPE_CHECKING:
     from .job import Job
 
-__all__ = ["ChatShape", "Json", "Shape", "TextShape"]
+__all__ = ["ChatShape", "Json", "Shape", "TextShape", "token_logprobs"]
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -77,9 +77,6 @@ class Shape(Writer):
             "finish_reason": delta.finish,
         }
 
-    def _spelled(self, token: int, logprob: float) -> tuple[bytes, float]:
-        return self._tokenizer.token_bytes(token, special=True), max(logprob, _IMPOSSIBLE)
-
     @abstractmethod
     def _said(self, delta: Delta, whole: bool) -> Json: ...
 
@@ -120,16 +117,7 @@ class ChatShape(Shape):
         return f"call_{self._key}{choice:02x}{index}"
 
     def _logprobs(self, scored: Sequence[Scored]) -> Json:
-        content = [
-            self._entry(token, logprobs.chosen)
-            | {"top_logprobs": [self._entry(*other) for other in logprobs.top]}
-            for token, logprobs, _ in scored
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        data, logprob = self._spelled(token, logprob)
-        return {"token": _token_text(data), "bytes": list(data), "logprob": logprob}
+        return {"content": token_logprobs(self._tokenizer, scored), "refusal": None}
 
 
 class TextShape(Shape):
@@ -151,10 +139,21 @@ class TextShape(Shape):
         }
 
     def _entry(self, token: int, logprob: float) -> tuple[str, float]:
-        data, logprob = self._spelled(token, logprob)
-        return _token_text(data), logprob
+        entry = _spelled(self._tokenizer, token, logprob)
+        return entry["token"], entry["logprob"]
 
 
-def _token_text(data: bytes) -> str:
+def token_logprobs(tokenizer: Tokenizer, scored: Sequence[Scored]) -> list[Json]:
+    """As chat and Responses list them."""
+    return [
+        _spelled(tokenizer, token, logprobs.chosen)
+        | {"top_logprobs": [_spelled(tokenizer, *other) for other in logprobs.top]}
+        for token, logprobs, _ in scored
+    ]
+
+
+def _spelled(tokenizer: Tokenizer, token: int, logprob: float) -> Json:
     """Part of a character is written as escapes, so that different tokens stay different."""
-    return data.decode(errors="backslashreplace")
+    data = tokenizer.token_bytes(token, special=True)
+    text = data.decode(errors="backslashreplace")
+    return {"token": text, "bytes": list(data), "logprob": max(logprob, _IMPOSSIBLE)}

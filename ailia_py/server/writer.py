@@ -53,6 +53,9 @@ class Writer(ABC):
         """Events that add nothing. With none, a comment is sent, which not all clients count."""
         return []
 
+    def client_left(self) -> None:  # noqa: B027
+        """Nothing more will be asked of this writer."""
+
     def reworded(self, error: ApiError) -> ApiError:
         """`error`, naming fields as this protocol's requests do."""
         return error

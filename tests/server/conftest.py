@@ -25,3 +25,26 @@ def gemma():
     projector = load_projector(tiny.mmproj(), "cpu", "float32", image_tokens=16)
     with serving(ScriptedEngine(model, projector, parallel=2, threads=1)) as site:
         yield site
+
+
+@pytest.fixture
+def submitted(gemma, monkeypatch):
+    """The generations that `gemma` starts."""
+    generations, submit = [], gemma.engine.submit
+
+    def watched(*arguments, **options):
+        generations.append(submit(*arguments, **options))
+        return generations[-1]
+
+    gemma.say()
+    monkeypatch.setattr(gemma.engine, "submit", watched)
+    return generations
+
+
+@pytest.fixture
+def shown(gemma, submitted):
+    """Gives the text of the last prompt that `gemma` got."""
+    decode = gemma.engine.model.tokenizer.token_bytes
+    return lambda: b"".join(
+        decode(token, special=True) for token in submitted[-1].prompt.ids if token >= 0
+    ).decode()

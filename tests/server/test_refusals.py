@@ -148,7 +148,7 @@ def test_the_body_limit(llama, monkeypatch):
 
 
 def test_unknown_routes(llama):
-    assert "/v1/responses" in error_of(llama.post({}, "/v1/responses"), 404)["message"]
+    assert "/v1/videos" in error_of(llama.post({}, "/v1/videos"), 404)["message"]
     error_of(requests.get(llama.url + CHAT_URL), 405)
 
 

@@ -3,35 +3,47 @@
 import hashlib
 import hmac
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import APIRouter, Depends, FastAPI, Header, Request, Response
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
+from ..anthropic import anthropic_card
 from ..dispatcher import Dispatcher
 from ..errors import ApiError
+from ..responses import RESPONSES_URL
 from ..routes import Route
 from ..service import Service
+from ..writer import JSON, Json
 from .exchange import Exchange, ServerState, error_response
 from .metrics import Metrics
+from .origins import Origins, origin_pattern
+from .paths import PathAliases
 
 __all__ = ["create_app"]
 
 _REFERENCE = "#/components/schemas/{model}"
+_Header = Annotated[str | None, Header()]
 
 
 def create_app(
-    service: Service, dispatcher: Dispatcher, queue: int = 64, api_key: str | None = None
+    service: Service,
+    dispatcher: Dispatcher,
+    queue: int = 64,
+    api_key: str | None = None,
+    allow_origins: Iterable[str] = (),
 ) -> FastAPI:
     """The ASGI app that gives the jobs of `service` to `dispatcher`, which the caller steps.
 
     `queue` requests may wait beyond the engine's slots. With an `api_key`, clients must send it.
+    Pages of `allow_origins` may use the server, as may local ones; `*` in one stands for any text.
     """
     metrics = Metrics(dispatcher)
     state = ServerState(service, dispatcher, metrics, service.engine.parallel + queue)
@@ -41,14 +53,29 @@ def create_app(
     for url, route in state.routes.items():
         api.post(url, name=route.name, openapi_extra=_described(route))(_endpoint(state, url))
 
+    @api.get(RESPONSES_URL + "/{response_id}", response_class=Response)
+    async def retrieve_response(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise ApiError("a stored response is not streamed again", "stream")
+        return Response(state.store.response(response_id), media_type=JSON)
+
+    @api.delete(RESPONSES_URL + "/{response_id}")
+    async def delete_response(response_id: str) -> Json:
+        state.store.delete(response_id)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}
+
     @api.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [service.card()]}
+    async def list_models(anthropic_version: _Header = None) -> Json:
+        card = service.card()
+        if anthropic_version:
+            page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+            return {"data": [anthropic_card(card)], **page}
+        return {"object": "list", "data": [card]}
 
     @api.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> dict[str, Any]:
+    async def retrieve_model(name: str, anthropic_version: _Header = None) -> Json:
         """Any name is the loaded model's."""
-        return service.card()
+        return anthropic_card(service.card()) if anthropic_version else service.card()
 
     @api.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
@@ -60,16 +87,23 @@ def create_app(
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        return error_response(error)
+        return _refusal(request.scope, error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
-        return error_response(ApiError(message, status=error.status_code), error.headers)
+        return _refusal(request.scope, ApiError(message, status=error.status_code), error.headers)
 
     app.include_router(api)
     _add_schemas(app, *(route.body for route in state.routes.values()))
+    allowed = origin_pattern(allow_origins)
+    app.add_middleware(Origins, allowed=allowed, has_key=api_key is not None, refuse=_refusal)
+    app.add_middleware(PathAliases, paths=list(app.openapi()["paths"]))
     return app
+
+
+def _refusal(scope: Scope, error: ApiError, headers: Any = None) -> Response:
+    return error_response(error, headers, scope["path"].removeprefix(scope.get("root_path", "")))
 
 
 def _endpoint(state: ServerState, url: str) -> Callable[[], Awaitable[Response]]:
@@ -83,13 +117,18 @@ def _key_check(api_key: str) -> Callable[..., Awaitable[None]]:
     expected = hashlib.sha256(os.fsencode(api_key)).digest()  # digests hide the key's length too
 
     async def check(
-        given: Annotated[
+        bearer: Annotated[
             HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
         ],
+        plain: Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
     ) -> None:
-        offered = given.credentials.encode("latin-1") if given else b""
-        if not hmac.compare_digest(hashlib.sha256(offered).digest(), expected):
-            message = "the API key is missing or wrong; send Authorization: Bearer KEY"
+        """Either will do: Claude Code may send another key beside ours."""
+        offered = [bearer.credentials if bearer else "", plain or ""]
+        digests = (hashlib.sha256(key.encode("latin-1")).digest() for key in offered)
+        if not any(hmac.compare_digest(digest, expected) for digest in digests):
+            message = (
+                "the API key is missing or wrong; send Authorization: Bearer KEY, or x-api-key"
+            )
             raise ApiError(message, status=401, code="invalid_api_key")
 
     return check
@@ -102,7 +141,7 @@ def _described(route: Route) -> dict[str, Any]:
         "requestBody": {"required": True, "content": {route.media_type: {"schema": schema}}},
         "responses": {
             "200": {"content": {"text/event-stream": {}}},
-            "4XX": {"description": "OpenAI's error object; its `param` names the field."},
+            "4XX": {"description": "An error object, whose message names the field."},
         },
     }
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,9 +16,10 @@ from ..dispatcher import Dispatcher
 from ..errors import ApiError, api_error
 from ..ignored import ignored_header
 from ..job import Job
-from ..routes import Route, post_routes
+from ..responses import ResponseStore
+from ..routes import Route, error_body, post_routes
 from ..service import MAX_BODY_BYTES, Service
-from ..writer import EVENT_STREAM, JSON, Answer, Json, encode
+from ..writer import EVENT_STREAM, JSON, Answer, encode
 from .metrics import Metrics
 
 __all__ = ["Desk", "Exchange", "ServerState", "error_response"]
@@ -40,10 +40,11 @@ class ServerState:
     dispatcher: Dispatcher
     metrics: Metrics
     free_places: int  # for open requests: the slots and the queue
+    store: ResponseStore = field(default_factory=ResponseStore)
     routes: dict[str, Route] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.routes = post_routes(self.service)
+        self.routes = post_routes(self.service, self.store)
 
 
 Desk = ServerState  # the released name
@@ -73,14 +74,14 @@ class Exchange(Response):
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as cause:
-            error, refusal = api_error(cause), self._route.refusal
+            error = api_error(cause)
             status = error.status
             if job is None or not self._begun:
-                await error_response(error, refusal=refusal)(scope, receive, send)
+                await error_response(error, path=self._url)(scope, receive, send)
             elif job.request.stream:
                 await self._write(job, job.shape.frame(job.shape.error_events(error)), send, False)
             else:  # left unfinished, so that no client takes it for a success
-                await self._write(job, encode(refusal(error)), send)
+                await self._write(job, encode(error_body(self._url, error)), send)
         finally:
             state.free_places += has_place
             state.metrics.record(self._url, status, job, start, time.monotonic())
@@ -101,6 +102,7 @@ class Exchange(Response):
             while not done:
                 await self._wait(job, send)
                 if disconnected.done():
+                    writer.client_left()
                     raise ClientDisconnect
                 done = job.done  # read first: once it is set, no delta is still to come
                 # The status goes out with the first delta, when the media has proved readable.
@@ -147,12 +149,10 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
 
-def error_response(
-    error: ApiError, headers: Any = None, refusal: Callable[[ApiError], Json] = ApiError.body
-) -> Response:
-    """`refusal` writes the body, by default as OpenAI does."""
+def error_response(error: ApiError, headers: Any = None, path: str = "") -> Response:
+    """In the protocol of the route at `path`, by default OpenAI's."""
     headers = headers or _HEADERS.get(error.status)
-    return Response(encode(refusal(error)), error.status, headers, JSON)
+    return Response(encode(error_body(path, error)), error.status, headers, JSON)
 
 
 def _response(answer: Answer) -> Response:

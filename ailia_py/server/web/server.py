@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import threading
+from collections.abc import Iterable
 
 import uvicorn
 from fastapi import FastAPI
@@ -52,7 +53,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 class Server:
-    """Serves `service` on `listener`. `queue` and `api_key` are as for `create_app`.
+    """Serves `service` on `listener`. `queue`, `api_key` and `allow_origins` are `create_app`'s.
 
     After `stop`, accepted requests have `grace_period` seconds to finish.
     """
@@ -64,11 +65,12 @@ class Server:
         queue: int = 64,
         api_key: str | None = None,
         grace_period: int = 20,
+        allow_origins: Iterable[str] = (),
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._listener, self._dispatcher = listener, Dispatcher(service.engine)
-        app = create_app(service, self._dispatcher, queue, api_key)
+        app = create_app(service, self._dispatcher, queue, api_key, allow_origins)
         self._uvicorn = _Uvicorn(app, grace_period)
 
     def run(self) -> None:
