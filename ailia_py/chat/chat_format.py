@@ -190,6 +190,8 @@ class ChatFormat:
         """
         if thinking_budget is not None and thinking_budget < 0:
             raise InvalidInputError(f"thinking_budget must not be negative: {thinking_budget}")
+        if response_format is not None and response_format.rules and prompt.tools:
+            raise InvalidInputError("a grammar says all that a reply may be, so it can call no tool")
         chat = self._for_tools(prompt.tools)
         make = partial(chat._constraint, chat._grammars, prompt, thinking_budget=thinking_budget)
         if not prompt.continued or response_format is None:
@@ -200,7 +202,7 @@ class ChatFormat:
         constraint = make("none", parallel_calls, response_format)
         for token in self.tokenizer.encode_segments([(prompt.continued, False)]):
             if (allowed := constraint.allowed()) is not None and not allowed[token]:
-                raise InvalidInputError("the message to continue does not fit response_format")
+                raise InvalidInputError("the message to continue does not fit the answer's format")
             constraint.accept(token)
         return constraint
 
@@ -220,6 +222,8 @@ class ChatFormat:
 
 
 def _described(answer: ResponseFormat) -> str:
+    if answer.rules:
+        return ""
     if answer.schema is None:
         return "Write your answer as a JSON object."
     schema = json.dumps(answer.schema, ensure_ascii=False)

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ailia_py.chat.grammar.lark import check_grammar
+from ailia_py.chat.grammar.gbnf import gbnf_rules
+from ailia_py.chat.grammar.lark import accepts, can_start, check_grammar
 from ailia_py.chat.grammar.rules import JsonRules
 from ailia_py.chat.grammar.schema import Schema, enforceable
 from ailia_py.chat.grammar.schema_keywords import BY_TYPE
-from ailia_py.chat.json_input import field, kind_of, load_json, plain_json
+from ailia_py.chat.json_input import checked_text, field, kind_of, load_json, plain_json
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["ResponseFormat", "Tool", "parse_response_format", "parse_tools"]
+__all__ = ["ResponseFormat", "Tool", "parse_grammar", "parse_response_format", "parse_tools"]
 
 MAX_TOOLS = 512
 MAX_DEFINITION_LENGTH = 1 << 21  # of all tools together, or of a response format, as JSON
@@ -38,11 +39,12 @@ class Tool:
 
 @dataclass(frozen=True)
 class ResponseFormat:
-    """Made by `parse_response_format`."""
+    """Made by `parse_response_format` or `parse_grammar`."""
 
     enforced: Schema
     schema: Schema | None = None  # as given; None where any object will do
     ordered: bool = False  # required keys keep the schema's order, as OpenAI promises with `strict`
+    rules: str = ""  # in place of a schema: Lark, of which the rule `answer` is the whole text
 
 
 def parse_tools(tools: str | Sequence[Any] | None) -> tuple[Tool, ...]:
@@ -100,6 +102,16 @@ def parse_response_format(value: Mapping[str, Any] | None) -> ResponseFormat | N
     if not enforced and kind == "json_object":
         enforced = _enforced({"type": "object"}, False, where)
     return ResponseFormat(enforced, schema, ordered=strict)
+
+
+def parse_grammar(source: str) -> ResponseFormat:
+    """From a grammar in llama.cpp's GBNF. The model is held to it, but not shown it."""
+    rules = gbnf_rules(checked_text(source, "grammar"), "answer")
+    if problem := check_grammar(grammar := f"start: answer\n{rules}"):
+        raise InvalidInputError(f"grammar cannot be enforced: {problem}")
+    if not (can_start(grammar) or accepts(grammar, "")):
+        raise InvalidInputError("grammar matches no text, or is too large to start")
+    return ResponseFormat({}, rules=rules)
 
 
 def _refuse_other_schemas(owner: Mapping[str, Any], where: str, *known: str) -> None:

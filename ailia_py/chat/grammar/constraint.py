@@ -33,6 +33,7 @@ class Constraint:
     """
 
     parser_type: type[ReplyParser] = ReplyParser
+    _pads_answer = True  # whether models write white space between a thought and the answer
 
     def __init__(
         self,
@@ -144,6 +145,9 @@ class Constraint:
         """The formatted answer, or one of the other `options`."""
         assert self._answer is not None
         choices = " | ".join([*options, "answer"])
+        if self._answer.rules:  # it says what white space the answer has; a thought's is dropped
+            blanks = BLANKS if self._parser.has_thought and self._pads_answer else ""
+            return f"start: {blanks} ({choices})\n{self._answer.rules}"
         # Where a key opens a call, a blank before the colon lets an answer begin with that key.
         ambiguous = self._format.call_is_whole_reply and self._prompt.tools
         rules = JsonRules(self._answer.ordered, "/ ?: ?/" if ambiguous else "/: ?/")

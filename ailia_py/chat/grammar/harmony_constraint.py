@@ -21,6 +21,7 @@ __all__ = ["HarmonyConstraint"]
 
 class HarmonyConstraint(Constraint):
     parser_type = HarmonyParser
+    _pads_answer = False
     _format: Harmony
     _parser: HarmonyParser
 
