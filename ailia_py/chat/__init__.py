@@ -18,7 +18,13 @@ from ailia_py.chat.grammar.constraint import Constraint
 from ailia_py.chat.history import messages_from_json
 from ailia_py.chat.messages import Message, ToolCall, message_from_struct
 from ailia_py.chat.prompt import MEDIA_ID, Layout, PlacedMedia, Prompt
-from ailia_py.chat.tools import ResponseFormat, Tool, parse_grammar, parse_response_format, parse_tools
+from ailia_py.chat.tools import (
+    ResponseFormat,
+    Tool,
+    parse_grammar,
+    parse_response_format,
+    parse_tools,
+)
 
 __all__ = [
     "MEDIA_ID",

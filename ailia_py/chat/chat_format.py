@@ -191,7 +191,9 @@ class ChatFormat:
         if thinking_budget is not None and thinking_budget < 0:
             raise InvalidInputError(f"thinking_budget must not be negative: {thinking_budget}")
         if response_format is not None and response_format.rules and prompt.tools:
-            raise InvalidInputError("a grammar says all that a reply may be, so it can call no tool")
+            raise InvalidInputError(
+                "a grammar says all that a reply may be, so it can call no tool"
+            )
         chat = self._for_tools(prompt.tools)
         make = partial(chat._constraint, chat._grammars, prompt, thinking_budget=thinking_budget)
         if not prompt.continued or response_format is None:

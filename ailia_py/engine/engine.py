@@ -175,6 +175,7 @@ class Engine:
         constraint: Constraint | None = None,
         stop_ids: Collection[int] | None = None,
         top_logprobs: int | None = None,
+        score_prompt: bool = False,
     ) -> Generation:
         """Encode the media of `prompt` and queue its reply. Prefill waits for `step`.
 
@@ -183,6 +184,7 @@ class Engine:
         `constraint`: from `chat.constraint`; by default tool calls are held to their schemas.
         `stop_ids`: the tokens that end the reply; by default the file's own.
         `top_logprobs`: record each token's log-probability, and so many of the likeliest.
+        `score_prompt`: do so for the prompt too, in `prompt_logprobs`. No cached prefix is used.
         """
         sampling = sampling or Sampling()
         self.check(prompt, sampling)
@@ -192,6 +194,8 @@ class Engine:
             raise InvalidInputError(f"max_tokens must not be negative, but is {max_tokens}")
         if top_logprobs is not None and top_logprobs < 0:
             raise InvalidInputError(f"top_logprobs must not be negative, but is {top_logprobs}")
+        if score_prompt and prompt.media:
+            raise InvalidInputError("a prompt with images or audio cannot be scored")
         if constraint is None and prompt.tools:
             constraint = self.chat.constraint(prompt)
         stop_ids = self.model.tokenizer.stop_ids if stop_ids is None else stop_ids
@@ -205,6 +209,7 @@ class Engine:
                 max_tokens,
                 self.n_ctx,
                 top_logprobs,
+                score_prompt,
             )
             self._scheduler.waiting.append(generation)
         return generation

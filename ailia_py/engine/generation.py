@@ -11,8 +11,9 @@ from torch import Tensor
 from ailia_py.chat import MEDIA_ID, Constraint, Prompt
 from ailia_py.errors import AiliaError
 
+from .logprobs import Logprobs, logprobs_of
 from .media import Encoded
-from .sampling import Distribution, Sampler, drawn, largest
+from .sampling import Distribution, Sampler, drawn
 
 __all__ = ["Draft", "Finish", "Generation", "Logprobs"]
 
@@ -22,13 +23,6 @@ Finish: TypeAlias = Literal["stop", "length", "context", "cancelled", "error"]
 class Draft(NamedTuple):
     token: int
     distribution: Distribution
-
-
-class Logprobs(NamedTuple):
-    """From the model's own logits, before any bias, mask or temperature."""
-
-    chosen: float
-    top: list[tuple[int, float]]
 
 
 class Generation:
@@ -44,11 +38,15 @@ class Generation:
         max_tokens: int | None,
         n_ctx: int,
         top_logprobs: int | None,
+        score_prompt: bool = False,
     ) -> None:
         self.prompt = prompt
         self.tokens: list[int] = []  # without the stop token
         self.logprobs: list[Logprobs] = []  # one for each token, if asked for
-        self.finish: Finish | None = "length" if max_tokens == 0 else None
+        self.stop_logprobs: tuple[int, Logprobs] | None = None  # the stop token, and the same
+        self.prompt_logprobs: list[Logprobs] = []  # from its second token on, if it is scored
+        self._to_score = len(prompt.ids) - 1 if score_prompt else 0
+        self.finish: Finish | None = "length" if max_tokens == 0 == self._to_score else None
         self.error: AiliaError | None = None
         self.cached_tokens = 0  # of the prompt, that were found in the cache
         self.drafted = self.accepted = 0
@@ -77,6 +75,20 @@ class Generation:
         """How many more tokens may be generated."""
         room = self._n_ctx - len(self.sequence)
         return room if self._max_tokens is None else min(room, self._max_tokens - len(self.tokens))
+
+    @property
+    def unscored(self) -> range:
+        """The positions in the prompt whose logits are still to be given to `score`."""
+        return range(len(self.prompt_logprobs), self._to_score)
+
+    def score(self, logits: Tensor) -> None:
+        """Record how likely the prompt's next tokens were, from the first `unscored` rows."""
+        start = self.unscored.start + 1
+        with self._failing_alone():
+            tokens = self.sequence[start : start + len(logits)]
+            self.prompt_logprobs += logprobs_of(logits, tokens, self._top_logprobs or 0)
+        if self._max_tokens == 0 and not self.unscored:
+            self.end("length")
 
     def end(self, finish: Finish, error: AiliaError | None = None) -> None:
         """Give it this `finish`, and an `error` for its reader, unless it has already ended."""
@@ -148,16 +160,16 @@ class Generation:
         return self.sampler.distribution(logits, allowed)
 
     def _commit(self, token: int, logits: Tensor | None) -> None:
+        scores = []
+        if self._top_logprobs is not None and logits is not None:
+            scores = logprobs_of(logits[None], [token], self._top_logprobs)
         if token in self._stop_ids:
+            self.stop_logprobs = (token, scores[0]) if scores else None
             self.end("stop")
             return
         if self._constraint is not None:
             self._constraint.accept(token)
-        if self._top_logprobs is not None and logits is not None:
-            logprobs = logits.log_softmax(0)
-            values, ids = largest(logprobs, self._top_logprobs)
-            top = list(zip(ids.tolist(), values.tolist(), strict=True))
-            self.logprobs.append(Logprobs(float(logprobs[token]), top))
+        self.logprobs += scores
         self.sampler.accept(token)
         self.sequence.append(token)
         self.tokens.append(token)

@@ -24,6 +24,7 @@ from .speculation import Proposer
 __all__ = ["Scheduler"]
 
 _CHUNK_BESIDE_DECODING = 4  # a prefill takes this fraction of a chunk while others wait for tokens
+_SCORED_ROWS = 128  # of a scored prompt in one step: each has the whole vocabulary's logits
 _QUEUING_DEVICES = {"cuda"}  # they compute while Python goes on, so looking ahead pays
 _LONGEST_HEADER = 16  # tokens with which a template opens the reply
 
@@ -103,7 +104,9 @@ class Scheduler:
         queued = self._lookahead.take([each.running.generation for each in plan])
         if not plan:
             return
-        if self._queues and self.drafter is None:
+        if any(each.running.generation.unscored for each in plan):
+            self._run(plan, may_replay=False)  # a graph would keep all those logits for good
+        elif self._queues and self.drafter is None:
             self._run_looking_ahead(plan, may_replay, queued)
         else:
             self._run(plan, may_replay)
@@ -149,12 +152,14 @@ class Scheduler:
         logits, hidden = self.runner.run([each.chunk for each in plan], may_replay)
         row = 0
         for running, _, chunk, drafts in plan:
-            if chunk.wanted:
+            if chunk.wanted and running.generation.unscored:
+                running.generation.score(logits[row : row + chunk.wanted])
+            elif chunk.wanted:
                 kept = running.generation.advance(logits[row : row + chunk.wanted], drafts)
                 self.cache.lengths[chunk.slot] -= len(drafts) - kept
                 if self.drafter is not None and hidden is not None:
                     running.generation.hidden = hidden[row + kept].clone()
-                row += chunk.wanted
+            row += chunk.wanted
 
     def _run_looking_ahead(
         self, plan: list[_Planned], may_replay: bool, logits: Tensor | None
@@ -199,7 +204,11 @@ class Scheduler:
         drafts = 0 if generation.hidden is None else self.cache.most_drafts
         if end - start == 1:
             return end + min(drafts, generation.room - 1)
-        if drafts:  # a resumed reply must draft where it would have, or its seed gives other tokens
+        if unscored := generation.unscored:  # the last token, which starts the reply, comes after
+            end = unscored[:_SCORED_ROWS].stop
+        elif (
+            drafts
+        ):  # a resumed reply must draft where it would have, or its seed gives other tokens
             end -= 1
         return min(end, start + budget, *(n for n in running.checkpoints if n > start))
 
@@ -210,7 +219,10 @@ class Scheduler:
             drafts = self.drafter.draft(self.runner, generation, slot, stop - end, may_replay)
         ids, media = generation.inputs(start, min(stop, end))
         ids += [draft.token for draft in drafts]
-        chunk = Chunk(slot, ids, (stop >= end) + len(drafts), media, len(drafts))
+        wanted = (stop >= end) + len(drafts)
+        if generation.unscored:
+            wanted = max(0, stop - generation.unscored.start)
+        chunk = Chunk(slot, ids, wanted, media, len(drafts))
         return _Planned(running, start, chunk, drafts)
 
     def _admit(self, hooked: bool) -> bool:
@@ -222,9 +234,10 @@ class Scheduler:
         generation = self.waiting[0]
         tokens, slots = generation.sequence, set(range(len(self.cache.lengths)))
         slot = min(slots - {each.slot for each in self._running})
-        # The last token always runs, because its logits are needed.
+        # Tokens whose logits are needed always run: the last, and those still to be scored.
+        known = tokens[: generation.unscored.start if generation.unscored else -1]
         prefix = self.cache.prefixes.find(
-            [] if hooked else tokens[:-1], lambda cut: self._around_image(tokens, cut)[0]
+            [] if hooked else known, lambda cut: self._around_image(tokens, cut)[0]
         )
         if self._running and not self.cache.has_room(prefix, len(tokens)):
             return False
