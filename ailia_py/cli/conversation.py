@@ -9,6 +9,7 @@ from ailia_py.chat import Content, Event, Message, Prompt, Reasoning
 from ailia_py.engine import Reply
 from ailia_py.errors import InvalidInputError
 
+from .file_sampling import with_file_sampling
 from .options import ModelOptions
 from .terminal import console, note, printable
 
@@ -25,6 +26,7 @@ class Conversation:
         self, options: ModelOptions, system: str, max_tokens: int | None, stop: Sequence[str] = ()
     ) -> None:
         self.engine = options.engine()
+        options = with_file_sampling(options, self.engine.model)
         self.system = system
         self.history: list[Message] = []  # questions and answers, in pairs
         self.attached: list[Media] = []  # for the next question

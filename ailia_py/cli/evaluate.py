@@ -20,7 +20,15 @@ if TYPE_CHECKING:
 
 __all__ = ["command"]
 
-_FOR_REPLIES = ("mmproj", "image_tokens", "mtp", "n_draft", "chat_template", "thinking")
+_FOR_REPLIES = (
+    "sampling_from",
+    "mmproj",
+    "image_tokens",
+    "mtp",
+    "n_draft",
+    "chat_template",
+    "thinking",
+)
 _STDOUT = Path("-")
 
 

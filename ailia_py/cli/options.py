@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from ailia_loaders.text_file import read_text
 from ailia_py.errors import InvalidInputError
@@ -37,6 +37,9 @@ SAMPLING_OPTIONS = (
     "seed",
     "presence_penalty",
     "frequency_penalty",
+    "min_p",
+    "repetition_penalty",
+    "repeat_last_n",
 )
 
 _model = functools.partial(Option, rich_help_panel="Model")
@@ -104,7 +107,21 @@ class ModelOptions:
         ),
     ] = None
 
+    min_p: Annotated[
+        float, _sampling(min=0, max=1, help="Drop tokens below this share of the top chance.")
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float, _sampling(help="Above 1, recent tokens become less likely.")
+    ] = 1.0
+    repeat_last_n: Annotated[int, _sampling(min=-1, help="How many are recent. -1 is all.")] = 64
+    sampling_from: Annotated[
+        Literal["ailia", "model"],
+        _sampling("--sampling", help="Whose defaults: those shown here, or the model file's."),
+    ] = "ailia"
+    given: frozenset[str] = frozenset()  # no option: the fields that the command line has set
+
     def sampling(self) -> "Sampling":
+        """As the fields say. `with_file_sampling` puts a model's own defaults into them."""
         from ailia_py.engine import Sampling
 
         values = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
@@ -194,15 +211,20 @@ def with_model_options(without: Collection[str] = ()) -> Callable[[Command], Com
     shared = {
         name: parameter
         for name, parameter in inspect.signature(ModelOptions).parameters.items()
-        if name not in without
+        if name not in (*without, "given")
     }
 
     def decorate(command: Command) -> Command:
-        def spread(**arguments: Any) -> None:
-            options = ModelOptions(**{name: arguments.pop(name) for name in shared})
+        def spread(_context: Context | None = None, **arguments: Any) -> None:
+            sources = {name: _context and _context.get_parameter_source(name) for name in shared}
+            given = frozenset(name for name, by in sources.items() if by and by.name != "DEFAULT")
+            options = ModelOptions(**{name: arguments.pop(name) for name in shared}, given=given)
             command(options=options, **arguments)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+        own.append(
+            inspect.Parameter("_context", inspect.Parameter.KEYWORD_ONLY, annotation=Context)
+        )
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
         spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         spread.__annotations__ = {p.name: p.annotation for p in parameters}

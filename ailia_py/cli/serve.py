@@ -8,6 +8,7 @@ from typer import Option
 
 from ailia_py.errors import InvalidInputError
 
+from .file_sampling import with_file_sampling
 from .options import ModelOptions, with_model_options
 from .terminal import note
 
@@ -71,7 +72,7 @@ def open_service(options: ModelOptions, parallel: int, strict: bool = True) -> "
     from ailia_py.server import Service
 
     engine = options.engine(parallel, find_projector=True)
-    name = served_name(options.model)
+    name, options = served_name(options.model), with_file_sampling(options, engine.model)
     return Service(engine, name, options.sampling(), options.thinking, strict)
 
 

@@ -68,6 +68,11 @@ class Decoder(BlockStack):
         super().__init__()
         self.config = config = self.read_config(hparams)
         self.path, self.weight_mode = weights.file.path, weights.mode
+        self.file_sampling = {  # what its authors suggest, by llama.cpp's names
+            key.removeprefix("general.sampling."): value
+            for key, value in weights.file.metadata.items()
+            if key.startswith("general.sampling.")
+        }
         self.tokenizer = Tokenizer(
             _without_rowless_markers(weights.file.metadata, config.vocabulary)
         )
