@@ -164,10 +164,14 @@ class ChatFormat:
             if bad := [token for token in ids if not 0 <= token < size]:
                 raise InvalidInputError(f"token id {bad[0]} is not in the vocabulary of {size:,}")
         if add_bos:
-            ids = self._one_bos(ids, wanted="bos_token" in (self.template or ""))
+            ids = self.with_bos(ids)
         if not ids:
             raise InvalidInputError("the prompt is empty")
         return Prompt(ids, raw=True)
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """`ids`, behind one BOS if the model wants it."""
+        return self._one_bos(ids, wanted="bos_token" in (self.template or ""))
 
     def parser(self, prompt: Prompt) -> ReplyParser:
         """A new parser for one reply to `prompt`."""

@@ -9,6 +9,8 @@ from ailia_py.engine import Generation, Sampling, Usage
 from ailia_py.engine.reply import ReplyReader, Scored
 from ailia_py.engine.stop_strings import StopFilter
 
+from .echo import scored_prompt
+
 __all__ = ["Choice", "Delta", "Scored", "StopFilter"]
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -38,6 +40,7 @@ class Choice:
     finish: FinishReason | None = None
     _reader: ReplyReader | None = None
     skip_special_tokens: bool = field(default=True, kw_only=True)
+    echo_offsets: Sequence[int] = field(default=(), kw_only=True)  # if the prompt is to be scored
 
     @property
     def usage(self) -> Usage:
@@ -58,17 +61,26 @@ class Choice:
 
     def start(self) -> list[Delta]:
         """The deltas that come before any token."""
-        echo = [Delta(self.index, [Content(self.echo)])] if self.echo else []
+        echo = (
+            [Delta(self.index, [Content(self.echo)])] if self.echo and not self.echo_offsets else []
+        )
         return [Delta(self.index), *echo]
 
     def read(self, generation: Generation) -> list[Delta]:
         """A delta for each event that `generation` has added since the last call."""
+        deltas = []
         if self._reader is None:
+            if generation.unscored and not generation.finish:
+                return []
+            if self.echo_offsets and not generation.unscored:
+                scores = scored_prompt(generation, self.echo_offsets)
+                deltas.append(Delta(self.index, [Content(self.echo)], scores))
             self._reader = ReplyReader(
                 generation, self.parser, self.stops, self.skip_special_tokens
             )
-        deltas = []
         for _, events, scored, finish in self._reader.poll():
+            if self.echo_offsets:
+                scored = self._after_echo(self._reader, scored, finish)
             for event in events:
                 if isinstance(event, Content):
                     deltas.append(Delta(self.index, [event], scored))
@@ -81,6 +93,14 @@ class Choice:
         if self.parser.error:  # nothing after an unreadable call would be sent
             self._reader.cancel()
         return deltas
+
+    def _after_echo(
+        self, reader: ReplyReader, scored: Sequence[Scored], finish: str | None
+    ) -> list[Scored]:
+        """A stop token is listed too, as scorers drop the last entry for not being the prompt's."""
+        if finish and not self.stops.stopped and (last := reader.generation.stop_logprobs):
+            scored = [*scored, Scored(*last, len(reader.message.text))]
+        return [each._replace(offset=len(self.echo) + each.offset) for each in scored]
 
     def _finish_reason(self, finish: str) -> FinishReason:
         if self.stops.stopped:

@@ -20,9 +20,6 @@ _MOST_LOGGED = 256
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "cache_prompt": (True, False),
     "function_call": ("auto", "none"),
-    "min_p": (0,),
-    "repeat_penalty": (1,),
-    "repetition_penalty": (1,),
     "typical_p": (1,),
     "verbosity": ("medium",),
 }

@@ -63,6 +63,7 @@ class Job:
                 max_tokens=self.max_tokens,
                 constraint=choice.constraint,
                 top_logprobs=self.top_logprobs,
+                score_prompt=bool(choice.echo_offsets),
             )
             self._started += 1
             self.deltas += choice.start()

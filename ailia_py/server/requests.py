@@ -8,6 +8,8 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from ailia_py.chat.history import MAX_MESSAGES
 from ailia_py.chat.json_input import kind_of
 
+from .errors import ApiError
+
 __all__ = [
     "MAX_CHOICES",
     "ChatMessage",
@@ -23,6 +25,10 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
+
+_RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # as in llama.cpp
+_SAMPLING_FIELDS = {"seed", "temperature", "top_k", "top_p", "min_p", "repeat_last_n"}
+_SAMPLING_FIELDS |= {"presence_penalty", "frequency_penalty"}
 
 
 def _listed(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
@@ -167,15 +173,40 @@ class Request(Object):
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: Annotated[Annotated[int, Field(ge=0, lt=1 << 31)] | None, _minus_one_is(0)] = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0, description="On every earlier token.")
+    repeat_penalty: float | None = Field(
+        None,
+        gt=0,
+        description="On the last `repeat_last_n` tokens.",
+        validation_alias=AliasChoices("repeat_penalty", "rep_pen"),
+    )
+    repeat_last_n: int | None = Field(None, ge=-1, lt=1 << 31, description="-1 is all.")
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[_TokenId, _Bias] = Field({}, max_length=MAX_BIASES)
+    response_format: dict[str, Any] | None = None
+    grammar: str = Field("", description="In llama.cpp's GBNF.")
     skip_special_tokens: bool = Field(True, description="False spells them out in the content.")
     n_predict: _Count = Field(
         None, validation_alias=AliasChoices("n_predict", "num_predict", "max_new_tokens")
     )
     ignore_eos: bool = Field(False, description="The tokens that end a reply are never drawn.")
     user: Any = None
+
+    def sampling_fields(self) -> dict[str, Any]:
+        """The fields of `Sampling` that it sets, apart from `logit_bias`."""
+        given = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        if self.seed in _RANDOM_SEEDS:
+            given["seed"] = None
+        everywhere, recent = self.repetition_penalty, self.repeat_penalty
+        if everywhere not in (None, 1) and recent not in (None, 1, everywhere):
+            raise ApiError("repetition_penalty and repeat_penalty differ", "repeat_penalty")
+        if recent is not None and everywhere in (None, 1, recent):
+            return given | {"repetition_penalty": recent}
+        if everywhere is not None:  # vLLM's and transformers' penalty has no window
+            return {"repeat_last_n": -1, "repetition_penalty": everywhere} | given
+        return given
 
 
 class ChatRequest(Request):
@@ -193,7 +224,6 @@ class ChatRequest(Request):
         "auto", description="auto, none, required, a named function, or allowed_tools."
     )
     parallel_tool_calls: bool = True
-    response_format: dict[str, Any] | None = None
     reasoning_effort: _Effort | None = None
     thinking_budget: _Count = Field(
         None,
@@ -229,6 +259,10 @@ class ChatRequest(Request):
         return _lowest(self.max_tokens, self.max_completion_tokens, self.n_predict)
 
     @property
+    def effort(self) -> str | None:
+        return self.reasoning_effort or self.chat_template_kwargs.reasoning_effort
+
+    @property
     def continues(self) -> bool:
         """Whether the reply goes on from the last message. Each server has its own way to ask."""
         last = self.messages[-1]
@@ -246,7 +280,7 @@ class CompletionRequest(Request):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     best_of: int = Field(1, description="Only 1, or the same as `n`.")
-    suffix: Literal[""] = ""
+    suffix: str = Field("", description="What follows the completion, on models that fill in.")
 
     @property
     def limit(self) -> int | None:

@@ -26,6 +26,8 @@ from .responses import (
     create_response,
 )
 from .service import CHAT_URL, COMPLETION_URL, Service
+from .tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
+from .transcription import FORM, TRANSCRIPTION_URL, TranscriptionRequest, read_form, transcribe
 from .writer import JSON, Answer, Json
 
 __all__ = ["Route", "error_body", "post_routes"]
@@ -67,6 +69,11 @@ def post_routes(service: Service, store: ResponseStore) -> dict[str, Route]:
         f"{MESSAGES_URL}/count_tokens": Route(
             "count_message_tokens", MessagesRequest, partial(count_message_tokens, service)
         ),
+        TRANSCRIPTION_URL: Route(
+            "transcribe", TranscriptionRequest, partial(transcribe, service), FORM, read_form
+        ),
+        "/tokenize": Route("tokenize", TokenizeRequest, partial(tokenize, service)),
+        "/detokenize": Route("detokenize", DetokenizeRequest, partial(detokenize, service)),
     }
 
 

@@ -10,9 +10,11 @@ from ailia_py.chat import (
     Prompt,
     ResponseFormat,
     Tool,
+    parse_grammar,
     parse_response_format,
     parse_tools,
 )
+from ailia_py.chat.infill import infill_ids, infill_stops
 from ailia_py.chat.json_input import well_formed
 from ailia_py.chat.templates.renderer import OWN_VARIABLES
 from ailia_py.engine import Engine, Sampling
@@ -20,6 +22,7 @@ from ailia_py.engine.stop_strings import StopFilter
 
 from .allowed_tools import narrowed
 from .choice import Choice
+from .echo import prompt_offsets
 from .errors import ApiError, blaming
 from .ignored import IgnoredFields, ignorable
 from .job import Job
@@ -27,6 +30,7 @@ from .messages import read_messages
 from .overflow import LengthCheck
 from .requests import MAX_CHOICES, ChatRequest, CompletionRequest, Object, Request
 from .shapes import ChatShape, Json, TextShape
+from .thinking import NO_THOUGHT, wants_thought
 
 __all__ = ["CHAT_URL", "COMPLETION_URL", "MAX_BODY_BYTES", "Service"]
 
@@ -36,10 +40,7 @@ CHAT_URL = "/v1/chat/completions"
 COMPLETION_URL = "/v1/completions"
 MAX_BODY_BYTES = 64 << 20
 
-_SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "presence_penalty", "frequency_penalty"}
-_RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # as in llama.cpp
 _FREE = ("auto", "none")  # the choices of tool that cannot be at fault
-_NO_THOUGHT = ("none", "minimal")  # as reasoning efforts
 _NEVER = -1e30  # as a logit bias
 
 
@@ -107,25 +108,27 @@ class Service:
 
     def _rendered(self, request: ChatRequest) -> tuple[Prompt, Any, ResponseFormat | None]:
         """The prompt, with the choice of tool and the format that its reply is held to."""
-        chat, thinking = self.engine.chat, self._thinks(request)
+        chat = self.engine.chat
+        thinking = wants_thought(request, chat.supports_thinking)
         with blaming("tools"):
             tools = parse_tools(request.tools)
             chat.check_tools(tools)
-        with blaming("response_format"):
-            answer = parse_response_format(request.response_format)
+        answer = _answer_format(request)
         with blaming("tool_choice"):
             tools, tool_choice = narrowed(tools, request.tool_choice)
+        if answer is not None and answer.rules and tools and tool_choice != "none":
+            raise ApiError("a reply that is held to a grammar can call no tool", "grammar")
         with blaming("messages"):
             messages = read_messages(request.messages)
             self._check_length.characters(sum(len(message.text) for message in messages))
             prompt = self.engine.prompt(
                 messages,
                 tools,
-                thinking,
+                self._thinking if thinking is None else thinking,
                 tool_choice=tool_choice,
                 response_format=answer,
                 continue_final_message=request.continues,
-                reasoning_effort=_effort(request),
+                reasoning_effort=request.effort,
                 template_kwargs=request.chat_template_kwargs.model_extra,
             )
         return prompt, tool_choice, answer
@@ -147,7 +150,7 @@ class Service:
             ):
                 rules = tool_choice, request.parallel_tool_calls, answer, request.thinking_budget
                 constraint = chat.constraint(prompt, *rules)
-            choices.append(self._choice(index, request, prompt, sampling, constraint))
+            choices.append(self._choice(index, request, prompt, sampling, constraint, request.stop))
         top_logprobs = request.top_logprobs if request.logprobs else None
         shape = ChatShape(self.name, self._tokenizer, request.logprobs)
         return Job(
@@ -157,45 +160,40 @@ class Service:
     def _completion(self, request: CompletionRequest, ignored: list[str]) -> Job:
         if request.best_of not in (1, request.n):
             raise ApiError("best_of is not supported", "best_of", code="unsupported_parameter")
-        if request.echo and request.logprobs is not None:
-            raise ApiError("echo with logprobs is not supported: prompts are not scored", "echo")
+        scores_prompt = request.echo and request.logprobs is not None
+        if scores_prompt and request.suffix:
+            raise ApiError("echo with logprobs scores a prompt that has no suffix", "suffix")
         if len(request.prompt) * request.n > MAX_CHOICES:
             raise ApiError(f"prompt and n ask for more than {MAX_CHOICES} choices", "prompt")
+        chat, tokenizer, answer = self.engine.chat, self._tokenizer, _answer_format(request)
+        with blaming("suffix"):
+            stops = [*request.stop, *(infill_stops(tokenizer) if request.suffix else ())]
         choices: list[Choice] = []
         for source in request.prompt:
             is_text = isinstance(source, str)
             with blaming("prompt"):
-                self._check_length.characters(len(source))
-                prompt = self.engine.chat.raw_prompt(source, add_bos=is_text)
+                self._check_length.characters(len(source) + len(request.suffix))
+                whole = infill_ids(tokenizer, source, request.suffix) if request.suffix else source
+                prompt = chat.raw_prompt(whole, add_bos=is_text)
             sampling = self._checked_sampling(request, prompt, "prompt")
+            echo = "" if not request.echo else source if is_text else tokenizer.decode(source)
+            offsets = prompt_offsets(tokenizer, prompt.ids, echo, is_text) if scores_prompt else []
             for _ in range(request.n):
-                choices.append(choice := self._choice(len(choices), request, prompt, sampling))
-                if request.echo:
-                    choice.echo = source if is_text else self._tokenizer.decode(source)
+                with blaming("grammar" if request.grammar else "response_format"):
+                    constraint = chat.constraint(prompt, response_format=answer) if answer else None
+                choice = self._choice(len(choices), request, prompt, sampling, constraint, stops)
+                choice.echo, choice.echo_offsets = echo, offsets
+                choices.append(choice)
         shape = TextShape(self.name, self._tokenizer, request.logprobs is not None)
         return Job(
             request, shape, choices, "prompt", request.limit, request.logprobs, ignored=ignored
         )
 
-    def _thinks(self, request: ChatRequest) -> bool:
-        effort, options = _effort(request), request.chat_template_kwargs
-        enabled, budget = options.enable_thinking, request.thinking_budget
-        if enabled is None and isinstance(said := getattr(options, "thinking", None), bool):
-            enabled = said  # the word of DeepSeek's and Granite's templates
-        if effort is not None:
-            if enabled not in (None, wanted := effort not in _NO_THOUGHT):
-                message = f"reasoning_effort is {effort!r}, but enable_thinking says the opposite"
-                raise ApiError(message, "reasoning_effort")
-            enabled = wanted and self.engine.chat.supports_thinking
-        if budget is not None:
-            return budget > 0 and enabled is not False and self.engine.chat.supports_thinking
-        return self._thinking if enabled is None else enabled
-
     def _without_effect(self, request: ChatRequest, tools: tuple[Tool, ...]) -> Iterator[str]:
         """The declared fields that this model has no use for."""
         chat = self.engine.chat
         if not chat.supports_thinking:
-            if request.reasoning_effort not in (None, *_NO_THOUGHT):
+            if request.reasoning_effort not in (None, *NO_THOUGHT):
                 yield "reasoning_effort"
             if request.thinking_budget:
                 yield "thinking_budget"
@@ -208,13 +206,10 @@ class Service:
                 yield path
 
     def _checked_sampling(self, request: Request, prompt: Prompt, field: str) -> Sampling:
-        given = request.model_dump(include={"seed", *_SAMPLING_FIELDS}, exclude_none=True)
-        if request.seed in _RANDOM_SEEDS:
-            given["seed"] = None
         bias = {int(token): value for token, value in request.logit_bias.items()}
         if request.ignore_eos:
             bias |= dict.fromkeys(self._tokenizer.stop_ids, _NEVER)
-        sampling = replace(self._sampling, logit_bias=bias, **given)
+        sampling = replace(self._sampling, logit_bias=bias, **request.sampling_fields())
         with blaming(field):
             self._check_length.tokens(len(prompt.ids))
             self.engine.check(prompt, self._sampling)
@@ -228,14 +223,22 @@ class Service:
         request: Request,
         prompt: Prompt,
         sampling: Sampling,
-        constraint: Constraint | None = None,
+        constraint: Constraint | None,
+        stop: list[str],
     ) -> Choice:
         if sampling.seed is not None:  # each choice has a stream that no other seed gives
             sampling = replace(sampling, seed=sampling.seed % 2**64 + (index % request.n << 64))
         parser = self.engine.chat.parser(prompt)
-        stops, skip = StopFilter(request.stop), request.skip_special_tokens
+        stops, skip = StopFilter(stop), request.skip_special_tokens
         return Choice(index, prompt, sampling, parser, stops, constraint, skip_special_tokens=skip)
 
 
-def _effort(request: ChatRequest) -> str | None:
-    return request.reasoning_effort or request.chat_template_kwargs.reasoning_effort
+def _answer_format(request: Request) -> ResponseFormat | None:
+    with blaming("response_format"):
+        answer = parse_response_format(request.response_format)
+    if not request.grammar.strip():
+        return answer
+    if answer is not None:
+        raise ApiError("give either grammar or response_format", "grammar")
+    with blaming("grammar"):
+        return parse_grammar(request.grammar)

@@ -13,6 +13,7 @@ from ailia_py.chat import CallStart, Content, Reasoning, fold
 from ailia_py.engine.reply import Scored
 
 from .choice import Delta
+from .echo import UNSCORED
 from .writer import Json, Writer
 
 if TYPE_CHECKING:
@@ -130,9 +131,14 @@ class TextShape(Shape):
         chosen = [self._entry(token, logprobs.chosen) for token, logprobs, _ in scored]
         return {
             "tokens": [text for text, _ in chosen],
-            "token_logprobs": [logprob for _, logprob in chosen],
+            "token_logprobs": [
+                None if entry.logprobs is UNSCORED else logprob
+                for entry, (_, logprob) in zip(scored, chosen, strict=True)
+            ],
             "top_logprobs": [
-                dict([*(self._entry(*other) for other in entry.logprobs.top), own])
+                None
+                if entry.logprobs is UNSCORED
+                else dict([*(self._entry(*other) for other in entry.logprobs.top), own])
                 for entry, own in zip(scored, chosen, strict=True)
             ],
             "text_offset": [entry.offset for entry in scored],

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from ailia_py.engine import Engine, Sampling
 from ailia_py.errors import ContextFullError
-from ailia_py.server import CHAT_URL, COMPLETION_URL, ApiError, Service
+from ailia_py.server import CHAT_URL, COMPLETION_URL, ApiError, Dispatcher, Service
 from ailia_py.server.ignored import IGNORED_HEADER, ignored_header
 from support.chat import user
-from support.serving import HELLO
+from support.serving import HELLO, ScriptedEngine
 
 WITHOUT_EFFECT = [
     {"mirostat": 2},
@@ -163,3 +163,44 @@ def test_an_overflow_is_told_in_the_words_that_agents_look_for(
 def test_a_chat_overflows_in_the_same_words(llama):
     error = llama.post({"messages": [user("x y " * 2000)], "stream": True}).json()["error"]
     assert error["message"].startswith("prompt is too long: ")
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, (0.1, 1.5, 64)),
+        ({"min_p": 0, "repeat_penalty": 1}, (0, 1, 64)),
+        ({"repetition_penalty": 1.2}, (0.1, 1.2, -1)),
+        ({"repetition_penalty": 1.2, "repeat_penalty": 1, "repeat_last_n": 8}, (0.1, 1.2, 8)),
+        ({"repetition_penalty": 1, "rep_pen": 1.2}, (0.1, 1.2, 64)),
+    ],
+)
+def test_each_name_of_the_penalty_has_its_own_servers_window(llama, fields, expected):
+    service = Service(llama.engine, "tiny", Sampling(min_p=0.1, repetition_penalty=1.5))
+    sampling = service.job(CHAT_URL, {"messages": HELLO} | fields).choices[0].sampling
+    assert (sampling.min_p, sampling.repetition_penalty, sampling.repeat_last_n) == expected
+
+
+@pytest.mark.parametrize("url", [CHAT_URL, COMPLETION_URL])
+def test_a_grammar_holds_a_model_that_knows_nothing(llama, url):
+    body = {"messages": HELLO} if url == CHAT_URL else {"prompt": "Hi"}
+    body |= {"grammar": 'root ::= " " [0-9]{2} ("é" | "(" root ")")', "n": 4, "max_tokens": 200}
+    for choice in llama.post(body | {"seed": 1, "top_k": 0}, url).json()["choices"]:
+        text = choice["message"]["content"] if url == CHAT_URL else choice["text"]
+        assert re.fullmatch(r"( \d\d\()* \d\dé\)*", text) and text.count("(") == text.count(")")
+
+
+def test_a_suffix_is_filled_in_up_to_the_next_marker(llama_model, monkeypatch):
+    # Three of the model's control tokens stand in for a code model's.
+    markers = ("<|im_start|>", "<|im_end|>", "<|endoftext|>")
+    monkeypatch.setattr("ailia_py.chat.infill._MARKERS", [("<a>", "<b>", "<c>"), markers])
+    engine, tokenizer = ScriptedEngine(llama_model, threads=1), llama_model.tokenizer
+    job = job_of(engine, COMPLETION_URL, prompt="f(", suffix=") # <|im_end|>")
+    before, between, after = map(tokenizer.token_id, markers)
+    tail = tokenizer.encode(") # <|im_end|>", special=False)
+    assert job.choices[0].prompt.ids == [before, *tokenizer.encode("f("), between, *tail, after]
+    engine.scripts.append("x<|im_start|>y")
+    (dispatcher := Dispatcher(engine)).add(job)
+    while not job.done:
+        dispatcher.step()
+    assert job.response()["choices"][0]["text"] == "x"

@@ -104,9 +104,13 @@ REFUSED = [
     ({"prompt": [512]}, "prompt", "vocabulary"),
     ({"prompt": []}, "prompt", "empty"),
     ({"prompt": ["a"] * 65, "n": 2}, "prompt", "128"),
-    ({"prompt": "a", "suffix": "b"}, "suffix", "''"),
+    ({"prompt": "a", "suffix": "b"}, "suffix", "fill-in-the-middle"),
     ({"prompt": "a", "best_of": 2}, "best_of", "not supported"),
-    ({"prompt": "a", "echo": True, "logprobs": 0}, "echo", "not supported"),
+    ({"prompt": "a", "echo": True, "logprobs": 0, "suffix": "b"}, "suffix", "no suffix"),
+    ({"prompt": "a", "grammar": "root ::= word"}, "grammar", "no rule has this name"),
+    ({"grammar": 'root ::= "a"', "tools": [tool("f")]}, "grammar", "no tool"),
+    ({"grammar": 'root ::= "a"', "response_format": {"type": "json_object"}}, "grammar", "either"),
+    ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty", "differ"),
 ]
 
 

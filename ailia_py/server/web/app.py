@@ -21,6 +21,7 @@ from ..errors import ApiError
 from ..responses import RESPONSES_URL
 from ..routes import Route
 from ..service import Service
+from ..tokens import tokenizer_info
 from ..writer import JSON, Json
 from .exchange import Exchange, ServerState, error_response
 from .metrics import Metrics
@@ -76,6 +77,10 @@ def create_app(
     async def retrieve_model(name: str, anthropic_version: _Header = None) -> Json:
         """Any name is the loaded model's."""
         return anthropic_card(service.card()) if anthropic_version else service.card()
+
+    @api.get("/tokenizer_info")
+    async def describe_tokenizer() -> dict[str, Any]:
+        return tokenizer_info(service)
 
     @api.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
