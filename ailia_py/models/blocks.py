@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ailia_kernels import Activation, Norm, Rotation, Weight, ops, reference
+from ailia_kernels import Activation, LayerKV, Norm, Rotation, Weight, ops, reference
 from ailia_kernels.torch_internals import is_hooked
 
 from .config import LayerConfig
@@ -24,8 +24,10 @@ __all__ = [
     "attention",
     "gate_values",
     "gated_mlp",
+    "gated_project",
     "logits",
     "project",
+    "project_and_add",
     "rotate_and_store",
 ]
 
@@ -82,14 +84,24 @@ def gated_mlp(
     activation: Activation,
 ) -> Tensor:
     """`down(activation(gate(h)) * up(h))`, where `h` is `norm(x)`."""
+    return project(context, gated_project(context, x, norm, gate, up, activation), [down])[0]
+
+
+def gated_project(
+    context: ForwardContext,
+    x: Tensor,
+    norm: nn.Module | None,
+    gate: nn.Module,
+    up: nn.Module,
+    activation: Activation,
+) -> Tensor:
+    """The first half of `gated_mlp`."""
     if context.fused and _bare(gate, up):
         rows = x.flatten(0, 1)
         hidden = ops.gated_project(rows, _weight(gate), _weight(up), activation, _operand(norm))
-        hidden = hidden.unflatten(0, x.shape[:2])
-    else:
-        gates, values = project(context, x, [gate, up], norm)
-        hidden = reference.apply_gate(gates, values, activation)
-    return project(context, hidden, [down])[0]
+        return hidden.unflatten(0, x.shape[:2])
+    gates, values = project(context, x, [gate, up], norm)
+    return reference.apply_gate(gates, values, activation)
 
 
 @keeps_old_keywords
@@ -117,6 +129,22 @@ def add_norm(
     return reference.add_norm(residual, _call(norm, x), None, scale)
 
 
+def project_and_add(
+    context: ForwardContext,
+    residual: Tensor,
+    x: Tensor,
+    linear: nn.Module,
+    norm: nn.Module | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """(residual + norm(linear(x))) * scale."""
+    if context.fused and _bare(linear):
+        rows = residual.flatten(0, 1), x.flatten(0, 1)
+        total = ops.project_and_add(*rows, _weight(linear), _operand(norm), scale)
+        return total.unflatten(0, x.shape[:2])
+    return add_norm(context, residual, project(context, x, [linear])[0], norm, scale)
+
+
 @keeps_old_keywords
 def logits(context: ForwardContext, x: Tensor, head: nn.Module, cap: float) -> Tensor:
     """`head(x)` in float32, squashed to within `cap` unless that is 0."""
@@ -133,10 +161,20 @@ def rotate_and_store(
     norms: Sequence[nn.Module | None],
 ) -> Tensor:
     """The first half of fused attention. Returns the queries [tokens, heads, head size]."""
+    operands = _head_operands(step, layer, rotation, projections, norms)
+    return ops.rotate_and_store(*operands, step.places)
+
+
+def _head_operands(
+    step: Step,
+    layer: LayerConfig,
+    rotation: Rotation,
+    projections: Sequence[Tensor],
+    norms: Sequence[nn.Module | None],
+) -> tuple[list[Tensor], list[Norm | None], Rotation, LayerKV]:
     heads = [x[0].unflatten(-1, (-1, layer.head_size)) for x in projections]
     rotation = Rotation(rotation.cos[0], rotation.sin[0], rotation.interleaved)
-    operands, cache = [_operand(norm) for norm in norms], step.cache[layer.cache_layer]
-    return ops.rotate_and_store(heads, operands, rotation, cache, step.places)
+    return heads, [_operand(norm) for norm in norms], rotation, step.cache[layer.cache_layer]
 
 
 @keeps_old_keywords
@@ -159,11 +197,9 @@ def attention(
     layer = context.claim_cache(layer, writes=len(projections) > 1)
     norms, rotation, step = norms[: len(projections)], context.rotation(rotary), context.step
     if context.fused and step is not None:
-        queries = rotate_and_store(step, layer, rotation, projections, norms)
-        cache, places = step.cache[layer.cache_layer], context.places(step, layer)
-        return ops.cached_attention(queries, cache, places, layer.scoring, None, sinks).flatten(1)[
-            None
-        ]
+        operands = _head_operands(step, layer, rotation, projections, norms)
+        mixed = ops.rotary_attention(*operands, context.places(step, layer), layer.scoring, sinks)
+        return mixed.flatten(1)[None]
 
     heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
     unobserved = type(weights_seen) is nn.Identity and not is_hooked(weights_seen)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ailia_kernels import reference
 
-from .blocks import add_norm, gate_values, project
+from .blocks import add_norm, gate_values, project, project_and_add
 from .config import Config, Hyperparameters, LayerConfig
 from .gemma4 import Gemma4, Gemma4Block, read_layers, read_rotaries
 from .layers import plain_linear
@@ -65,7 +65,9 @@ class Gemma3nBlock(Gemma4Block):
         predicted = self.predict(x, context)
         normed = self.attn_norm(predicted[0])
         mixed = self.attend(normed, context, rotary)
-        active = add_norm(context, predicted[0], mixed, self.post_attention_norm)
+        active = project_and_add(
+            context, predicted[0], mixed, self.attn_output, self.post_attention_norm
+        )
         active = (active + self.laurel(normed, context)) * 0.5**0.5
         active = add_norm(context, active, self.feed_forward(active, context), self.post_ffw_norm)
         x = self.correct(predicted, active, context)

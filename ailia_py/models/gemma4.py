@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 from ailia_kernels import Scoring
 
-from .blocks import add_norm, attention, gate_values, gated_mlp, project, rotate_and_store
+from .blocks import (
+    add_norm,
+    attention,
+    gate_values,
+    gated_mlp,
+    gated_project,
+    project,
+    project_and_add,
+    rotate_and_store,
+)
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
 from .experts import check_scores, mix_experts, read_expert_counts, read_experts, route
@@ -79,28 +88,24 @@ class Gemma4Block(nn.Module):
         self, x: Tensor, context: ForwardContext, rotary: Rotary, layer_input: Tensor | None
     ) -> Tensor:
         mixed = self.attend(x, context, rotary, self.attn_norm)
-        x = add_norm(context, x, mixed, self.post_attention_norm)
-
-        mlp = self.feed_forward(x, context)
+        x = project_and_add(context, x, mixed, self.attn_output, self.post_attention_norm)
         if layer_input is None:
-            return add_norm(context, x, mlp, self.post_ffw_norm, self.layer_output_scale)
-        x = add_norm(context, x, mlp, self.post_ffw_norm)
-
-        [extra] = project(
-            context, gate_values(context, x, self.inp_gate, layer_input, "gelu"), [self.proj]
-        )
-        return add_norm(context, x, extra, self.post_norm, self.layer_output_scale)
+            return self.add_feed_forward(x, context, self.layer_output_scale)
+        x = self.add_feed_forward(x, context)
+        gated = gate_values(context, x, self.inp_gate, layer_input, "gelu")
+        scale = self.layer_output_scale
+        return project_and_add(context, x, gated, self.proj, self.post_norm, scale)
 
     def attend(
         self, x: Tensor, context: ForwardContext, rotary: Rotary, norm: nn.Module | None = None
     ) -> Tensor:
+        """The input of `attn_output`."""
         linears = [each for each in (self.attn_q, self.attn_k, self.attn_v) if each is not None]
         qkv = project(context, x, linears, norm)
         if len(qkv) == 2:
             qkv.append(qkv[1])
         norms = self.attn_q_norm, self.attn_k_norm, self.attn_v_norm
-        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
-        return project(context, mixed, [self.attn_output])[0]
+        return attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
 
     def write_cache(self, x: Tensor, context: ForwardContext, step: Step, rotary: Rotary) -> None:
         """Only the keys and values, for rows whose output nobody needs."""
@@ -115,6 +120,15 @@ class Gemma4Block(nn.Module):
         return gated_mlp(
             context, x, self.ffn_norm, self.ffn_gate, self.ffn_up, self.ffn_down, "gelu"
         )
+
+    def add_feed_forward(
+        self, x: Tensor, context: ForwardContext, scale: Tensor | None = None
+    ) -> Tensor:
+        """The norm joins `ffn_down`'s launch, unless another `feed_forward` has replaced ours."""
+        if getattr(self.feed_forward, "__func__", None) is not Gemma4Block.feed_forward:
+            return add_norm(context, x, self.feed_forward(x, context), self.post_ffw_norm, scale)
+        hidden = gated_project(context, x, self.ffn_norm, self.ffn_gate, self.ffn_up, "gelu")
+        return project_and_add(context, x, hidden, self.ffn_down, self.post_ffw_norm, scale)
 
 
 @keeps_old_keywords

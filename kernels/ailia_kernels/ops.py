@@ -6,15 +6,15 @@
     gated MLP (SwiGLU, GeGLU)  gated_project, gate_values
     experts (mul_mat_id)       route, mix_experts
     embedding (get_rows)       lookup
-    RMSNorm                    rms_norm; add_norm with the residual
+    RMSNorm                    rms_norm; add_norm with the residual; project_and_add after a matmul
     rope and KV cache write    rotate_and_store
-    attention                  cached_attention
+    attention                  cached_attention; rotary_attention with the rope and the write
     recurrent layers           causal_conv, delta_rule
     repacking of weights       tile
     graph capture and replay   capture, captured_shape
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from . import reference, targets
-from .operands import Packed, Weight
+from .operands import LayerKV, Norm, Packed, Rotation, Scoring, SlotMapping, Weight
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,14 +40,40 @@ def _implementation(name: str, device_type: str) -> Callable[..., Any]:
     return getattr(backend, name, None) or getattr(reference, name)
 
 
-def _dispatch(definition: Callable[P, R]) -> Callable[P, R]:
+def _dispatch(definition: Callable[P, R], parts: Callable[..., R] | None = None) -> Callable[P, R]:
+    """`parts` runs a fused operation as the back end's other ones, if it has no kernel for it."""
+
     @wraps(definition)
     def operation(*args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0][0] if isinstance(args[0], list | tuple) else args[0]
         device = first.data.device if isinstance(first, Packed) else first.device
-        return _implementation(definition.__name__, device.type)(*args, **kwargs)
+        found = _implementation(definition.__name__, device.type)
+        return (parts if parts and found is definition else found)(*args, **kwargs)
 
     return operation
+
+
+def _project_then_add(
+    residual: Tensor,
+    x: Tensor,
+    weight: Weight,
+    norm: Norm | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
+    return add_norm(residual, project(x, [weight])[0], norm, scale)
+
+
+def _rotate_then_attend(
+    heads: Sequence[Tensor],
+    norms: Sequence[Norm | None],
+    rotation: Rotation,
+    cache: LayerKV,
+    places: SlotMapping,
+    scoring: Scoring,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    queries = rotate_and_store(heads, norms, rotation, cache, places)
+    return cached_attention(queries, cache, places, scoring, None, sinks)
 
 
 tile = _dispatch(reference.tile)
@@ -60,8 +86,10 @@ capped_project = _dispatch(reference.capped_project)
 route = _dispatch(reference.route)
 mix_experts = _dispatch(reference.mix_experts)
 add_norm = _dispatch(reference.add_norm)
+project_and_add = _dispatch(reference.project_and_add, _project_then_add)
 rotate_and_store = _dispatch(reference.rotate_and_store)
 cached_attention = _dispatch(reference.cached_attention)
+rotary_attention = _dispatch(reference.rotary_attention, _rotate_then_attend)
 causal_conv = _dispatch(reference.causal_conv)
 delta_rule = _dispatch(reference.delta_rule)
 sample = _dispatch(reference.sample)

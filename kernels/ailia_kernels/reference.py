@@ -227,6 +227,17 @@ def add_norm(
     return total if scale is None else total * scale
 
 
+def project_and_add(
+    residual: Tensor,
+    x: Tensor,
+    weight: Weight,
+    norm: Norm | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """The end of a branch: `add_norm` of the product of `x` [tokens, width]."""
+    return add_norm(residual, _linear(x, weight), norm, scale)
+
+
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Rotary embedding of x [..., tokens, heads, head size]."""
     cos, sin = rotation.cos.unsqueeze(-2), rotation.sin.unsqueeze(-2)
@@ -343,6 +354,20 @@ def cached_attention(
         result = attend(heads, keys, values, visible[None, None], scoring, observe, sinks)
         mixed[rows] = result[0].transpose(0, 1)
     return mixed
+
+
+def rotary_attention(
+    heads: Sequence[Tensor],
+    norms: Sequence[Norm | None],
+    rotation: Rotation,
+    cache: LayerKV,
+    places: SlotMapping,
+    scoring: Scoring,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`rotate_and_store`, then `cached_attention`. Each token must see its own position."""
+    queries = rotate_and_store(heads, norms, rotation, cache, places)
+    return cached_attention(queries, cache, places, scoring, None, sinks)
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:

@@ -214,6 +214,11 @@ def _products(make: Operands, device: torch.device) -> Cases:
         yield "gated_project", case, tolerance, (x, gate, up, "gelu", norm)
         yield "gate_values", case, tolerance, (x, layer_gate, make.floats(len(x), 256), "gelu")
         yield "capped_project", case, tolerance, (20 * x, gate, 30.0)
+    down, scale = make.matrix(Type.Q4_K, _WIDTH, _MLP), torch.tensor([0.7])
+    for case, tolerance, x in inputs(_MLP):
+        residual = make.floats(len(x), _WIDTH)
+        yield "project_and_add", case, tolerance, (residual, x, down, norm, scale)
+        yield "project", f"inputs beyond float16, {case}", tolerance, (1e6 * x, [down])
 
 
 def _rows(make: Operands, device: torch.device) -> Cases:
@@ -246,6 +251,7 @@ def _heads(make: Operands, device: torch.device) -> Cases:
             yield "rotate_and_store", case, HALF, (heads, norms, rotation, cache, places)
             scoring = Scoring(size**-0.5, window)
             yield "cached_attention", case, HALF, (heads[0], cache, places, scoring)
+            yield "rotary_attention", case, HALF, (heads, norms, rotation, cache, places, scoring)
 
 
 def _replay_error(device: torch.device) -> float:

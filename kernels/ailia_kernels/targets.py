@@ -44,6 +44,10 @@ class Target:
         return (_SHARED_KIB.get(self.arch, 99) if isinstance(self.arch, int) else 64) << 10
 
     @property
+    def needs_small_tiles(self) -> bool:
+        return self.shared_memory <= 64 << 10
+
+    @property
     def has_ptx(self) -> bool:
         return self.backend == "cuda" and not self.interpreted
 
@@ -55,6 +59,11 @@ class Target:
     @property
     def has_tf32(self) -> bool:
         return isinstance(self.arch, int) and self.arch >= 80
+
+    @property
+    def multiplies_from_shared(self) -> bool:
+        """Whether the tensor cores read shared memory themselves, which spares registers."""
+        return isinstance(self.arch, int) and 90 <= self.arch < 120
 
     @property
     def overlaps(self) -> bool:

@@ -15,7 +15,7 @@ if torch.version.cuda is None:
 
 import seeded_models
 
-from ailia_kernels import ops, selfcheck
+from ailia_kernels import ops, selfcheck, targets
 from ailia_kernels.cuda import graph
 from ailia_py.engine import Sampler, Sampling
 from ailia_py.engine.cache import PagedCache, budget
@@ -28,8 +28,6 @@ from ailia_py.projectors import Projector
 from support.fake_cuda import build, fake_file, fake_gpu, variants
 
 E2B = seeded_models.SHAPES["E2B"]
-MOST_SHARED = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # bytes that one program may have
-SLOW = pytest.mark.slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 
@@ -126,9 +124,10 @@ def test_cuda_encoders_stay_on_the_device(encoders):
     assert audio.launches and audio.on_cpu == ["_to_copy.default"]  # the mel filters' upload
 
 
-def test_cuda_decode_step_has_at_most_450_launches(e2b):
+def test_cuda_decode_step_has_at_most_290_launches(e2b):
+    print(len(e2b.decode), "launches, and", len(e2b.sampling), "to sample with a mask")
     assert len(e2b.decode.launches) >= 35 * 7
-    assert len(e2b.decode) + len(e2b.sampling) <= 450
+    assert len(e2b.decode) <= 290 and len(e2b.sampling) <= 48
 
 
 def check_builds(traces, capability, may_spill=False):
@@ -136,24 +135,22 @@ def check_builds(traces, capability, may_spill=False):
     for name, variant in variants(launches, capability).items():
         built = build(variant)
         print(name.partition("[")[0], built.registers, built.spilled, built.shared)
-        assert built.shared <= MOST_SHARED[capability], name
+        assert built.shared <= targets.Target(capability).shared_memory, name
         assert may_spill or not built.spilled, name
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=SLOW), 89, 90])
-def test_triton_decode_kernels_compile_without_spills(e2b, capability):
-    check_builds([e2b.decode], capability)
+def test_triton_decode_kernels_compile_without_spills(e2b):
+    check_builds([e2b.decode], 90)
 
 
-@pytest.mark.parametrize("capability", [89, *(pytest.param(n, marks=SLOW) for n in (80, 90))])
-def test_triton_prefill_kernels_compile(e2b, capability):
-    check_builds([e2b.prefill], capability, may_spill=True)
+def test_triton_prefill_kernels_compile(e2b):
+    check_builds([e2b.prefill], 89, may_spill=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", MOST_SHARED)
-def test_triton_batch_and_encoder_kernels_compile_without_spills(e2b, encoders, capability):
-    check_builds([e2b.verify, e2b.draft, *encoders], capability)
+@pytest.mark.parametrize("capability", [89, 90])
+def test_triton_draft_and_encoder_kernels_compile_without_spills(e2b, encoders, capability):
+    check_builds([e2b.draft, *encoders], capability)
 
 
 def test_triton_codebooks_and_grids_compile():

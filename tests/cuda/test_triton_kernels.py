@@ -13,8 +13,18 @@ pytest.importorskip("triton")
 
 import seeded_models
 
-from ailia_kernels import FORMATS, LayerCache, Norm, Rotation, Scoring, ops, reference
-from ailia_kernels.cuda import attention, launch, products, recurrence
+from ailia_kernels import (
+    FORMATS,
+    LayerCache,
+    Norm,
+    Rotation,
+    Scoring,
+    SlotMapping,
+    ops,
+    reference,
+    targets,
+)
+from ailia_kernels.cuda import arrivals, attention, half_products, launch, products, recurrence
 from ailia_kernels.selfcheck import EXACT, HALF, Operands, compare, last_places, moved
 from ailia_py import load_model
 from ailia_py.chat import Prompt
@@ -48,6 +58,10 @@ def error(operation, *arguments):
     return compare(operation, arguments, DEVICE)
 
 
+def change_settings(patch, **changes):
+    patch.setattr(products, "settings", lambda *key: launch.settings(*key) | changes)
+
+
 def tolerance(tokens):
     return EXACT if tokens <= products.FEW_TOKENS else BFLOAT16
 
@@ -79,7 +93,7 @@ def ragged_columns(type):
 @pytest.mark.parametrize(("tokens", "words"), [(1, 2), (3, 4), (19, 2)])
 @pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
 def test_triton_products(type, tokens, words, monkeypatch):
-    monkeypatch.setattr(products, "settings", lambda *key: launch.settings(*key) | {"WORDS": words})
+    change_settings(monkeypatch, WORDS=words)
     make, columns = Operands(), ragged_columns(type)
     x, weight = make.floats(tokens, columns), make.matrix(type, 21, columns)
     assert error("project", x, [weight], make.norm(columns)) < tolerance(tokens)
@@ -120,6 +134,55 @@ def test_triton_fused_products(tokens, activation, dtype):
     arguments = x, dense, values[:, 1], activation  # strided, as the per-layer inputs are
     wanted = reference.gate_values(*arguments).float()
     assert (ops.gate_values(*arguments) - wanted).norm() < limit * wanted.norm()
+
+
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 1280), (3, 768), (18, 512)])
+def test_triton_splits_are_joined_before_what_follows(tokens, columns, monkeypatch):
+    change_settings(monkeypatch, PROGRAMS=64, WORDS=2, num_warps=1)
+    make, limit = Operands(), tolerance(tokens)
+    x, norm = make.floats(tokens, columns), make.norm(columns)
+    gate, up = (make.matrix(Type.Q4_0, 19, columns) for _ in range(2))
+    assert error("gated_project", x, gate, up, "gelu", norm) < limit
+    assert error("project", x, [make.matrix(Type.BF16, 3, columns), gate], norm) < limit
+    residual, scale = make.floats(tokens, 19), torch.tensor([0.6])
+    assert error("project_and_add", residual, x, gate, make.norm(19), scale) < limit
+    assert not arrivals.counters(residual.to(DEVICE).device, 1).any()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "type", "rows", "norm", "scale"),
+    [
+        (1, Type.BF16, 21, Norm(None, 1e-6), None),
+        (1, Type.Q8_0, 21, None, torch.tensor([0.6])),
+        (1, Type.Q8_0, 21, Norm(None, 1e-6), torch.arange(21.0)),
+        (7, Type.Q8_0, 70, None, None),
+        (7, Type.F32, 5, Norm(None, 1e-6), None),
+    ],
+)
+def test_triton_product_with_residual(tokens, type, rows, norm, scale):
+    make = Operands()
+    operands = make.floats(tokens, rows), make.floats(tokens, 64), make.matrix(type, rows, 64)
+    assert error("project_and_add", *operands, norm, scale) < tolerance(tokens)
+
+
+@pytest.mark.parametrize("tokens", [6, 17])
+def test_triton_products_without_bfloat16_do_not_overflow(tokens, monkeypatch):
+    """As on a T4. Gemma's activations, and these products, are beyond float16's 65,504."""
+    monkeypatch.setattr(targets.Target, "has_bfloat16", False)
+    monkeypatch.setattr(half_products, "_SLICE_ELEMENTS", 16 * 256)
+    make = Operands()
+    x = make.floats(tokens, 256) * torch.logspace(-9, 9, tokens)[:, None]
+    x[1], x[-2, 7] = 0, 3e10  # padding; an outlier
+    gate, up = make.matrix(Type.Q4_K, 21, 256), make.matrix(Type.BF16, 21, 256)
+    found = ops.project(*moved((x, [gate, up]), DEVICE))
+    for ours, wanted in zip(found, reference.project(x, [gate, up]), strict=True):
+        assert ((ours.cpu() - wanted).norm(dim=1) <= HALF * wanted.norm(dim=1)).all()
+    large = 1e5 * make.floats(tokens, 256)
+    assert error("gated_project", large, gate, up, "gelu", Norm(1e5 * make.floats(256), 0)) < HALF
+    assert error("project_and_add", large[:, :21], large, gate, make.norm(21)) < HALF
+    experts = make.experts((Type.Q8_0,) * 3, (2, 32, 32), "gelu")
+    routing = reference.route(make.floats(5, 2), 1)
+    assert error("mix_experts", large[:5, :32], experts, routing) < EXACT
 
 
 @pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
@@ -216,6 +279,39 @@ def test_triton_attention_counts_each_sink_once(counts, monkeypatch):
     assert error("cached_attention", queries, cache, places, Scoring(0.125), None, sinks) < HALF
 
 
+@pytest.mark.parametrize(
+    ("counts", "size", "pairs", "parts", "in_pages"),
+    [
+        ([1, 0], 256, 128, 3, True),
+        ([3, 1], 80, 12, 3, False),  # drafts, on both sides of the end of a split
+        ([2, 1], 64, 32, 1, True),
+        ([4, 1], 32, 16, 3, False),
+    ],
+)
+def test_triton_rotary_within_attention(counts, size, pairs, parts, in_pages):
+    make, lengths, tokens = Operands(), [66, 1], sum(counts)
+    cache, places = make.cache(lengths, 2, size), last_places(lengths, counts)
+    if parts > 1:
+        for part in cache:
+            part[places.slots, :, places.positions] = torch.nan
+    heads = [make.floats(tokens, count, size) for count in (6, 2, 2)][:parts]
+    norms = [make.norm(size), make.norm(size), Norm(None, 1e-6)][:parts]
+    angles = make.floats(tokens, pairs)
+    rotation = Rotation(angles.cos(), angles.sin(), interleaved=size == 64)
+    arguments = heads, norms, rotation, cache, places, Scoring(size**-0.5), make.floats(6)
+    assert compare("rotary_attention", arguments, DEVICE, in_pages) < HALF
+
+
+def test_triton_rotary_within_attention_writes_nothing_for_padding():
+    make = Operands()
+    cache, angles = moved((make.cache([5], 1, 32), make.floats(1, 16)), DEVICE)
+    places = moved(SlotMapping(*torch.tensor([[-1], [0], [0]])), DEVICE)
+    heads, before = moved(list(make.floats(3, 1, 1, 32)), DEVICE), cache.keys.nan_to_num()
+    rotation = Rotation(angles.cos(), angles.sin())
+    assert not ops.rotary_attention(heads, [None] * 3, rotation, cache, places, Scoring(1)).any()
+    assert torch.equal(cache.keys.nan_to_num(), before)
+
+
 def test_triton_attention_leaves_its_counters_ready():
     make = Operands()
     arguments = make.floats(1, 2, 64), make.cache([150], 1, 64), last_places([150], [1])
@@ -253,8 +349,7 @@ def test_triton_models_generate_the_reference_tokens(write, tmp_path, monkeypatc
 
     path = write(tmp_path / "model.gguf")
     if INTERPRETED:  # its time goes by the program, so these are wide
-        wide = {"ROWS": 256, "TOKENS": 32, "SPLITS": 1, "num_warps": 16}
-        monkeypatch.setattr(products, "settings", lambda *key: launch.settings(*key) | wide)
+        change_settings(monkeypatch, ROWS=256, TOKENS=32, PROGRAMS=1, num_warps=16)
     found = greedy(DEVICE)
     use_backend(monkeypatch, reference)
     assert found == greedy("cpu")

@@ -19,7 +19,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ailia_kernels import Packed, gpus, ops, targets
-from ailia_kernels.cuda import descriptions, launch
+from ailia_kernels.cuda import arrivals, descriptions, launch
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.models import weights
 from support import machine_code
@@ -39,6 +39,7 @@ class Launch(NamedTuple):
     kernel: JITFunction
     arguments: list
     options: dict
+    grid: tuple
 
 
 class Trace(TorchDispatchMode):
@@ -71,14 +72,14 @@ class Trace(TorchDispatchMode):
 
 @contextlib.contextmanager
 def fake_gpu(patch, arch=89):
-    """Gives a function that starts a trace."""
+    """Gives a function that starts a trace. `arch` is that of the card's `Target`."""
     traces = [Trace()]
 
     def run(kernel, *arguments, grid, warmup, **options):
         assert grid[0] < 2**31 and all(side < 2**16 for side in grid[1:])
         assert all(x.is_cuda for x in arguments if isinstance(x, torch.Tensor))
         described = [Pointer(x) if isinstance(x, torch.Tensor) else x for x in arguments]
-        traces[-1].launches.append(Launch(kernel, described, options))
+        traces[-1].launches.append(Launch(kernel, described, options, grid))
 
     def tile(weight):
         data = torch.empty(-(-weight.shape[0] // 16), 16 * weight.data.shape[1], dtype=torch.uint8)
@@ -95,6 +96,8 @@ def fake_gpu(patch, arch=89):
     patch.setattr(targets, "of", lambda device: targets.Target(arch))
     patch.setattr(descriptions, "_all_grids", cache(descriptions._all_grids.__wrapped__))
     patch.setattr(gpus, "find", lambda: (gpus.Gpu(torch.device("cuda", 0)),))
+    patch.setattr(arrivals, "_zeros", cache(arrivals._zeros.__wrapped__))
+    patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "device_of", lambda tensor: contextlib.nullcontext())
     patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
@@ -120,7 +123,7 @@ def variants(launches, arch):
     target = targets.Target(arch)
     backend = make_backend(GPUTarget(target.backend, arch, target.warp_size))
     binders, found = {}, {}
-    for kernel, arguments, options in launches:
+    for kernel, arguments, options, _ in launches:
         options = launch.suited(options, kernel, target)
         if kernel not in binders:
             binders[kernel] = create_function_from_signature(

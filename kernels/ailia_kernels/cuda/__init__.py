@@ -1,10 +1,10 @@
-"""The operations on NVIDIA GPUs, as Triton kernels. None reads a tensor's values on the host."""
+"""The operations on GPUs, as Triton kernels. None reads a tensor's values on the host."""
 
-from .attention import cached_attention
+from .attention import cached_attention, rotary_attention
 from .experts import mix_experts, route
 from .graph import capture, captured_shape, forbid_capture
 from .heads import rotate_and_store
-from .products import capped_project, gate_values, gated_project, project
+from .products import capped_project, gate_values, gated_project, project, project_and_add
 from .recurrence import causal_conv, delta_rule
 from .rows import add_norm, lookup, rms_norm
 from .sampling import sample
@@ -23,7 +23,9 @@ __all__ = [
     "lookup",
     "mix_experts",
     "project",
+    "project_and_add",
     "rms_norm",
+    "rotary_attention",
     "rotate_and_store",
     "route",
     "sample",

@@ -7,7 +7,9 @@ of each head's result, which keeps heads of 512 within the registers.
 import triton
 import triton.language as tl
 
+from .arrivals import arrives_last
 from .functions import soft_cap
+from .heads import store_heads
 from .kv_cache import cache_offset
 from .overlap import await_inputs
 
@@ -75,8 +77,8 @@ def _finish(heads, real, element, mixed, mass, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slots", "positions", "lengths", "capacity", "window", "tokens"])
 def prefill_kernel(
-    out, queries, keys, values, block_table,
-    slots, positions, lengths, capacity, window, scale, cap, sinks, tokens,
+    out, keys, values, block_table,
+    slots, positions, lengths, capacity, window, scale, cap, sinks, queries, tokens,
     GROUP: tl.constexpr, SIZE: tl.constexpr,
     KEYS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -109,13 +111,18 @@ def prefill_kernel(
     _finish(out + heads, real, element, state[2], state[1], SIZE)
 
 
-@triton.jit(do_not_specialize=["slots", "positions", "lengths", "capacity", "window"])
+@triton.jit(do_not_specialize=["slots", "positions", "lengths", "capacity", "window", "slot_count"])
 def decode_kernel(
-    out, queries, keys, values, block_table,
+    out, keys, values, block_table,
     slots, positions, lengths, capacity, window, scale, cap, sinks,
     partial, totals,  # scratch for each split: its results; its greatest scores and sums
-    arrivals,  # how many splits have finished; zero before and after
-    GROUP: tl.constexpr, SIZE: tl.constexpr,
+    arrivals,
+    rotated,  # scratch for each program's queries; None if they come rotated
+    slot_count, cos, sin,  # these and what follows are as in `rotate_kernel`
+    queries, query_gain, query_eps,
+    new_keys, key_gain, key_eps,
+    new_values, value_gain, value_eps,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     KEYS: tl.constexpr, PART: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [splits of the length, key heads * parts, tokens].
@@ -142,9 +149,39 @@ def decode_kernel(
     row, within = tl.arange(0, ROWS), tl.arange(0, PART)
     element = tl.program_id(1) % PARTS * PART + within
     group = (token * key_heads + key_head) * (GROUP * SIZE)
+    task = token * tl.num_programs(1) + tl.program_id(1)
+    queries += group
+    if rotated is not None:
+        rotated += (task * SPLITS + split) * (GROUP * SIZE)
+        member = tl.arange(0, HEADS)[:, None]
+        store_heads(
+            rotated + member * SIZE, member < GROUP, queries + member % GROUP * SIZE,
+            query_gain, query_eps, cos + token * PAIRS, sin + token * PAIRS,
+            SIZE, PAIRS, INTERLEAVED,
+        )  # fmt: skip
+        queries = rotated
+        if new_keys is not None:
+            # No program waits for another: all that read a new row first write the same to it.
+            for new in range(tl.num_programs(2)):
+                position = tl.load(positions + new)
+                ours = (tl.load(slots + new) == slot) & (slot >= 0) & (slot < slot_count)
+                if ours & (position >= first) & (position < last):
+                    at = (new * key_heads + key_head) * SIZE
+                    to = cache_offset(
+                        block_table, capacity, key_heads, slot, key_head, position, ours, SIZE
+                    )
+                    store_heads(
+                        keys + to, True, new_keys + at, key_gain, key_eps,
+                        cos + new * PAIRS, sin + new * PAIRS, SIZE, PAIRS, INTERLEAVED,
+                    )  # fmt: skip
+                    store_heads(
+                        values + to, True, new_values + at, value_gain, value_eps,
+                        None, None, SIZE, 0, False,
+                    )  # fmt: skip
+        tl.debug_barrier()
     peak, mass, mixed = _accumulate(
         _only_sinks(sinks, key_head * GROUP + row % GROUP, split == 0, ROWS, PART),
-        queries + group + row % GROUP * SIZE,
+        queries + row % GROUP * SIZE,
         keys, values, block_table, (capacity, key_heads, slot, key_head),
         element, first, last, first + 0 * row, last + 0 * row, scale, cap, SIZE, KEYS,
     )  # fmt: skip
@@ -152,16 +189,13 @@ def decode_kernel(
         _finish(out + group + row * SIZE, row < GROUP, element, mixed, mass, SIZE)
         return
 
-    task = token * tl.num_programs(1) + tl.program_id(1)
     partial += task * (SPLITS * HEADS * PART)
     totals += task * (SPLITS * HEADS * 2)
     own = split * HEADS + row
     tl.store(partial + own[:, None] * PART + within[None, :], mixed, (row < HEADS)[:, None])
     tl.store(totals + 2 * own, peak, row < HEADS)
     tl.store(totals + 2 * own + 1, mass, row < HEADS)
-    tl.debug_barrier()  # one thread announces the stores of all
-    if tl.atomic_add(arrivals + task, 1, sem="acq_rel", scope="gpu") == used - 1:
-        tl.store(arrivals + task, 0)
+    if arrives_last(arrivals + task, used):
         joined, total = _join(partial, totals, used, HEADS, PART)
         head = tl.arange(0, HEADS)
         _finish(out + group + head * SIZE, head < GROUP, element, joined, total, SIZE)

@@ -69,7 +69,7 @@ def expert_product_kernel(
     x, pairs_per_row, chosen, shares,
     groups,  # see `group_kernel`; with None, a program has a single pair
     pairs, experts, rows, columns, grids,
-    TYPE: tl.constexpr, UP: tl.constexpr, ACTIVATION: tl.constexpr,
+    TYPE: tl.constexpr, UP: tl.constexpr, ACTIVATION: tl.constexpr, METHOD: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr, WORDS: tl.constexpr,
     PTX: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -96,7 +96,7 @@ def expert_product_kernel(
             )
         y, up_y, _ = multiply(
             x + pair // pairs_per_row * columns, None, grids, data + expert * stride, second,
-            first_row, rows, columns, TYPE, UP, ROWS, THREADS, WORDS, PTX, False,
+            first_row, rows, columns, TYPE, UP, METHOD, ROWS, THREADS, WORDS, PTX, False,
         )  # fmt: skip
         y = _scale_and_shift(y, scales, biases, expert, row, rows)
         if up is not None:

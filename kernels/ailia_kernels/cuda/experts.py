@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import reference
+from .. import reference, targets
 from ..operands import Activation, ExpertStacks, Routing, Stack
 from .descriptions import grids_for
 from .expert_kernels import expert_product_kernel, group_kernel, route_kernel
 from .graph import forbid_capture
-from .launch import aligned, blocks, launch, power_of_two, settings
-from .products import DENSE_TYPES, FEW_TOKENS, project
+from .launch import aligned, blocks, launch, power_of_two
+from .products import DENSE_TYPES, FEW_TOKENS, product_settings, project
 
 _PAIRS_AT_ONCE = 1024
 
@@ -38,7 +38,8 @@ def mix_experts(x: Tensor, experts: ExpertStacks, routing: Routing) -> Tensor:
     is_exact = all(stack.data.dtype == torch.float32 for stack in experts.stacks)
     rows = aligned(x)
     if len(x) > FEW_TOKENS and not is_exact:
-        count, pairs, rows = len(gate.data), chosen.numel(), rows.bfloat16()
+        count, pairs = len(gate.data), chosen.numel()
+        rows = rows.bfloat16() if targets.of(x.device).has_bfloat16 else rows
         groups = chosen.new_empty(count, 1 + pairs, dtype=torch.int32)
         launch(group_kernel, (count,), groups, chosen, pairs, _PAIRS_AT_ONCE)
     hidden = rows.new_empty(chosen.numel(), gate.shape[0])
@@ -69,13 +70,10 @@ def _multiply(
     types = [DENSE_TYPES[s.data.dtype] if s.type is None else s.type.name for s in stacks]
     kind = "dense" if stacks[0].type is None else "packed"
     all_rows = chosen.shape[1] * len(stacks) * rows  # that one token reads
-    if groups is None:
-        options = settings(f"{kind}_matvec", 1, all_rows, columns) | {"num_stages": 1, "TOKENS": 1}
-    else:
-        options = settings(f"{kind}_matmul", blocks(pairs, experts), all_rows, columns) | {
-            "WORDS": 0
-        }
-        del options["SPLITS"]  # the experts give enough programs
+    each = 1 if groups is None else 2 * blocks(pairs, experts)  # some get more than their share
+    size = each, all_rows, columns
+    options = product_settings(kind, size, x.device, groups is None, len(stacks) > 1)
+    options.pop("PROGRAMS", None)  # the experts give enough
     launch(
         expert_product_kernel,
         (blocks(rows, options["ROWS"]) * (pairs if groups is None else experts),),

@@ -9,16 +9,17 @@ from torch import Tensor
 from .. import reference
 from ..operands import LayerKV, Norm, Rotation, SlotMapping
 from .kv_cache import cache_offset
-from .launch import aligned, launch, power_of_two
+from .launch import aligned, launch, norm_arguments, power_of_two
 from .overlap import await_inputs, prefetch
 
 
 @triton.jit
-def _head(
+def store_heads(
     target, fits, source, gain, eps, cos, sin,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    index = tl.arange(0, triton.next_power_of_2(SIZE))
+    """Normalize and rotate. `target` and `source` point at one head, or at several [heads, 1]."""
+    index = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     x = tl.load(source + index, index < SIZE, 0).to(tl.float32)
     y = x if gain is None else x * tl.load(gain + index, index < SIZE, 0).to(tl.float32)
     if cos is not None:
@@ -33,7 +34,7 @@ def _head(
         other = tl.where(leads, -other, other)
         y = y * tl.load(cos + pair, turns, 1) + other * tl.load(sin + pair, turns, 0)
     if eps is not None:
-        y *= tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps)
+        y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
     tl.store(target + index, y, (index < SIZE) & fits)
 
 
@@ -57,7 +58,7 @@ def rotate_kernel(
     sin += token * PAIRS
     if keys is None or head < HEADS:
         at = (token * HEADS + head) * SIZE
-        _head(
+        store_heads(
             out + at, True, queries + at, query_gain, query_eps, cos, sin, SIZE, PAIRS, INTERLEAVED
         )
     else:
@@ -68,10 +69,24 @@ def rotate_kernel(
         to = cache_offset(block_table, capacity, KEY_HEADS, slot, own, position, fits, SIZE)
         if head < HEADS + KEY_HEADS:
             target = key_cache + to
-            _head(target, fits, keys + at, key_gain, key_eps, cos, sin, SIZE, PAIRS, INTERLEAVED)
+            store_heads(
+                target, fits, keys + at, key_gain, key_eps, cos, sin, SIZE, PAIRS, INTERLEAVED
+            )
         else:
             target = value_cache + to
-            _head(target, fits, values + at, value_gain, value_eps, None, None, SIZE, 0, False)
+            store_heads(
+                target, fits, values + at, value_gain, value_eps, None, None, SIZE, 0, False
+            )
+
+
+def head_arguments(
+    heads: Sequence[Tensor], norms: Sequence[Norm | None], rotation: Rotation | None
+) -> list[object]:
+    """`cos` and `sin`, then the queries, keys and values, each with its `gain` and `eps`."""
+    found: list[object] = [None, None] if rotation is None else [*map(aligned, rotation[:2])]
+    for x, norm in zip(heads, norms, strict=True):
+        found += aligned(x), *norm_arguments(norm)
+    return found + [None] * 3 * (3 - len(heads))
 
 
 def rotate_and_store(
@@ -85,10 +100,6 @@ def rotate_and_store(
         return reference.rotate_and_store(heads, norms, rotation, cache, places)
     tokens, count, size = heads[0].shape
     slot_count, key_heads, capacity, _ = cache.shape
-    sources: list[object] = []
-    for x, norm in zip(heads, norms, strict=True):
-        gain = None if norm is None or norm.weight is None else aligned(norm.weight)
-        sources += aligned(x), gain, None if norm is None else float(norm.eps)
     writes = len(heads) > 1
     rows = places.slots.contiguous(), places.positions.contiguous()
     target = cache.keys, cache.values, cache.block_table, *rows, slot_count, capacity
@@ -97,10 +108,8 @@ def rotate_and_store(
         rotate_kernel,
         (tokens, count + 2 * key_heads * writes),
         output,
-        aligned(rotation.cos),
-        aligned(rotation.sin),
-        *sources,
-        *(target if writes else [None] * 13),
+        *head_arguments(heads, norms, rotation),
+        *(target if writes else [None] * 7),
         HEADS=count,
         KEY_HEADS=key_heads,
         SIZE=size,

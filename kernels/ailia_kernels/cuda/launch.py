@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import targets
+from ..operands import Norm
 
 TABLE_PATH = Path(__file__).with_name("settings.json")
 
@@ -70,3 +71,10 @@ def aligned(x: Tensor) -> Tensor:
 def last_dense(x: Tensor) -> Tensor:
     """The same values, adjacent in the last dimension; the others may have any stride."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float | None]:
+    """A kernel's `gain` and `eps`."""
+    if norm is None:
+        return None, None
+    return None if norm.weight is None else aligned(norm.weight), float(norm.eps)

@@ -1,12 +1,12 @@
 """Products of many tokens, on the tensor cores in bfloat16.
 
-The weights are the left operand, which can stay in the registers where it was unpacked, and the
-tokens are the side that may be as short as eight.
+The weights are the left operand, since the tokens are the side that may be short.
 """
 
 import triton
 import triton.language as tl
 
+from .arrivals import own_share
 from .unpack import REST, SPAN, elements, is_packed, read_span
 
 
@@ -31,12 +31,10 @@ def matmul(
     TYPE: tl.constexpr, UP: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     """Float32 [tokens, rows] with `data` and with `up`, over this program's share of columns."""
-    spans = tl.cdiv(columns, SPAN)
-    share = tl.cdiv(spans, tl.num_programs(1))
-    first = tl.program_id(1) * share
+    first, stop = own_share(tl.cdiv(columns, SPAN))
     total = tl.zeros((row.shape[0], x.shape[0]), tl.float32)
     up_total = total
-    for span in range(first, tl.minimum(first + share, spans)):
+    for span in range(first, stop):
         column = span * SPAN + tl.arange(0, SPAN)[None, :]
         inputs = tl.load(x[:, None] + column, column < columns, 0).T
         place = grids, row, rows, span, columns

@@ -1,17 +1,19 @@
 """Products of a few tokens, in float32. Threads divide the columns, and add in a fixed order.
 
 `x` points at each token's row. Each function gives the products [tokens, rows] with `data` and
-with `up`, which may be None, and each token's sum of squares, for the norm.
+with `up`, which may be None, and each token's sum of squares, for the norm: all over this
+program's share of the columns.
 """
 
 import triton
 import triton.language as tl
 
+from .arrivals import own_share
 from .unpack import LIFT, REST, SPAN, elements, find_block, read_group, subnormal
 
 
 @triton.jit
-def _four(at, PTX: tl.constexpr):
+def load_four(at, PTX: tl.constexpr):
     """Four adjacent values. Triton would spread one wide load over threads, and then shuffle."""
     if PTX and at.dtype.element_ty == tl.float32:
         a, b, c, d = tl.inline_asm_elementwise(
@@ -65,17 +67,18 @@ def packed_matvec(
     row = (tl.minimum(row // 16, (rows - 1) // 16) * 16 + row % 16)[None, None, :]
     total = tl.zeros((x.shape[0], PARTS, row.shape[2]), tl.float32)
     up_total, squares = total, tl.zeros((x.shape[0], PARTS, 1), tl.float32)
-    for first in range(0, tl.cdiv(columns, SPAN), PARTS // SHARING):
-        span, first_word = first + part // SHARING, part % SHARING
+    first, stop = own_share(tl.cdiv(columns, SPAN * PARTS // SHARING))
+    for step in range(first, stop):
+        span, first_word = step * (PARTS // SHARING) + part // SHARING, part % SHARING
         for group in tl.static_range(4):
             column = span * SPAN + group * 32
             inside, column = column < columns, tl.minimum(column, columns - 32) + 4 * first_word
             inputs, square, lift = (), -0.0, tl.where(inside, LIFT, 0.0)
             for index in tl.static_range(WORDS):
-                a, b, c, d = _four(x[:, None, None] + column + 4 * SHARING * index, PTX)
+                a, b, c, d = load_four(x[:, None, None] + column + 4 * SHARING * index, PTX)
                 square = square + a * a + b * b + c * c + d * d
                 if gain is not None:
-                    ga, gb, gc, gd = _four(gain + column + 4 * SHARING * index, PTX)
+                    ga, gb, gc, gd = load_four(gain + column + 4 * SHARING * index, PTX)
                     a, b, c, d = a * ga, b * gb, c * gc, d * gd
                 inputs += ((a * lift, b * lift, c * lift, d * lift),)
             squares += tl.where(inside, square, 0.0)
@@ -96,8 +99,9 @@ def dense_matvec(
     starts = tl.minimum(row, rows - 1).to(tl.int64)[None, :, None] * columns
     total = tl.zeros((x.shape[0], row.shape[0], STEP), tl.float32)
     up_total, squares = total, tl.zeros((x.shape[0], 1, STEP), tl.float32)
-    for first in range(0, columns, STEP):
-        column = first + tl.arange(0, STEP)[None, None, :]
+    first, stop = own_share(tl.cdiv(columns, STEP))
+    for step in range(first, stop):
+        column = step * STEP + tl.arange(0, STEP)[None, None, :]
         inside = column < columns
         inputs = tl.load(x[:, None, None] + column, inside, 0).to(tl.float32)
         squares += inputs * inputs

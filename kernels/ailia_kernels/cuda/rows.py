@@ -10,7 +10,7 @@ from ..formats import FORMATS
 from ..operands import Norm, Packed
 from .descriptions import grids_for
 from .graph import forbid_capture
-from .launch import aligned, blocks, launch, power_of_two
+from .launch import aligned, blocks, launch, norm_arguments, power_of_two
 from .overlap import await_inputs, prefetch
 from .unpack import SPAN, read_span
 
@@ -69,6 +69,12 @@ def norm_kernel(
     column = tl.arange(0, WIDTH)[None, :]
     at, inside = row * width + column, (row < rows) & (column < width)
     y = tl.load(x + at, inside, 0).to(tl.float32)
+    store_normed(out, y, gain, eps, residual, scale, at, column, inside, width)
+
+
+@triton.jit
+def store_normed(out, y, gain, eps, residual, scale, at, column, inside, width):
+    """(residual + norm(y)) * scale, at `at`. With a norm, `y` is whole rows."""
     # Every load starts before the sum, whose barrier none could pass.
     gains = 1.0 if gain is None else tl.load(gain + column, column < width, 0).to(tl.float32)
     base = 0.0 if residual is None else tl.load(residual + at, inside, 0).to(tl.float32)
@@ -96,8 +102,7 @@ def normalize(
         (blocks(rows, together),),
         output,
         aligned(x),
-        None if norm is None or norm.weight is None else aligned(norm.weight),
-        None if norm is None else float(norm.eps),
+        *norm_arguments(norm),
         None if residual is None else aligned(residual.expand_as(x)),
         scale,
         rows,

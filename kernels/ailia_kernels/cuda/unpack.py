@@ -20,6 +20,7 @@ SPAN = tl.constexpr(128)
 _DESCRIPTIONS = tl.constexpr(descriptions.source_digest())
 _SIZES = {type.name: sizes for type, sizes in GGML_QUANT_SIZES.items()}
 _ZEROS = {type.name: format.zero for type, format in FORMATS.items()}
+_BITS = {type.name: format.bits for type, format in FORMATS.items()}
 
 # A masked code, read as a float32, is a subnormal number: the code times 2^-149. GPUs multiply
 # those at full speed, which spares converting it. The other factor is first raised by LIFT, so
@@ -45,6 +46,11 @@ def _block_bytes(name: str) -> int:
 @triton.constexpr_function
 def _zero(name: str) -> int:
     return _ZEROS[name]
+
+
+@triton.constexpr_function
+def code_bits(name: str) -> int:
+    return _BITS[name]
 
 
 @triton.jit
@@ -120,20 +126,24 @@ def read_span(
     TYPE: tl.constexpr, N: tl.constexpr, PTX: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """[rows, SPAN]: the weights in float32 if `EXACT`; else in bfloat16, and divided by REST."""
-    word, lane, groups = tl.arange(0, 8)[None, :], lane[:, None], ()
+    # A thread has two words of each group, so it works out a scale once for eight weights.
+    word, lane, groups = tl.arange(0, 4)[None, :], lane[:, None], ()
     BY: tl.constexpr = None if EXACT else LIFT
     for group in tl.static_range(4):
         block = find_block(data, tile[:, None], span, group, columns, TYPE, N)
         codes, scales, minimums = read_group(
-            block, lane, grids, span, word, group, 8, TYPE, N, BY, PTX
+            block, lane, grids, span, word, group, 4, TYPE, N, BY, PTX
         )
-        weights = ()
-        for byte in tl.static_range(4):
-            if EXACT:  # MXFP4's scales leave no room for LIFT. These bits are 2^23 + the code.
-                centred = _byte(codes[0], byte, 0x4B000000, PTX) - (2.0**23 + _zero(TYPE))
-                weight = centred * scales[0] - minimums[0]
-            else:
-                weight = (subnormal(codes[0], byte, PTX) * scales[0] - minimums[0]).to(tl.bfloat16)
-            weights += (weight,)
-        groups += (_join_four(*weights),)
-    return _join_four(*groups).permute(0, 4, 5, 1, 2, 3).reshape(tile.shape[0], SPAN)
+        halves = ()
+        for half in tl.static_range(2):
+            scale, minimum, weights = scales[half % len(scales)], minimums[half % len(scales)], ()
+            for byte in tl.static_range(4):
+                if EXACT:  # MXFP4's scales leave no room for LIFT. These bits are 2^23 + the code.
+                    centred = _byte(codes[half], byte, 0x4B000000, PTX) - (2.0**23 + _zero(TYPE))
+                    weight = centred * scale - minimum
+                else:
+                    weight = (subnormal(codes[half], byte, PTX) * scale - minimum).to(tl.bfloat16)
+                weights += (weight,)
+            halves += (_join_four(*weights),)
+        groups += (tl.join(*halves),)
+    return _join_four(*groups).permute(0, 5, 6, 4, 1, 2, 3).reshape(tile.shape[0], SPAN)
