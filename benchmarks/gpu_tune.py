@@ -45,31 +45,43 @@ def _grid(**choices: tuple[int, ...]) -> list[Settings]:
     return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
 
 
+_PROGRAMS = _grid(PROGRAMS=(1, 128, 256, 512, 1024))
+
+
 def alternatives(kernel: str, tokens: int) -> list[list[Settings]]:
     """Rounds of changes. Each round is tried on the winner of the one before."""
     if kernel == "packed_matvec":
-        return [_grid(ROWS=(4, 8, 16, 32), WORDS=(2, 4), num_warps=(1, 2, 4, 8, 16))]
+        return [_grid(ROWS=(8, 16, 32), WORDS=(2, 4), num_warps=(1, 2, 4, 8)), _PROGRAMS]
+    if kernel == "exact_matmul":
+        return [_grid(num_warps=(1, 2, 4, 8)), _PROGRAMS]
     if kernel == "dense_matvec":
         return [_grid(ROWS=(1, 2, 4, 8, 16), WORDS=(1, 2, 4), num_warps=(2, 4, 8))]
-    if kernel == "decode_attention":
+    if kernel.endswith("decode_attention"):
         splits = (1, 2, 4, 8) if tokens > 4 else (8, 16, 32)
         return [
             _grid(
-                KEYS=(32, 64), PART=(64, 128, 256), SPLITS=splits, num_warps=(4, 8), num_stages=(2,)
+                KEYS=(16, 32, 64),
+                PART=(64, 128, 256),
+                SPLITS=splits,
+                num_warps=(4, 8),
+                num_stages=(2,),
             )
         ]
-    if kernel == "prefill_attention":
+    if kernel.endswith("prefill_attention"):
         return [
             _grid(
-                ROWS=(16, 32, 64), KEYS=(32, 64), PART=(128, 256), num_warps=(4, 8), num_stages=(2,)
+                ROWS=(16, 32, 64),
+                KEYS=(16, 32, 64),
+                PART=(128, 256),
+                num_warps=(4, 8),
+                num_stages=(2,),
             )
         ]
     blocks = (tokens,) if tokens <= _MOST_REPLIES else (64, 128)
-    splits = (1, 2, 4, 8, 16) if tokens <= _MOST_REPLIES else (1, 2, 4)
     tiles = _grid(ROWS=(32, 64), num_warps=(4,)) + _grid(ROWS=(128,), num_warps=(8,))
     return [
         [tile | rest for tile in tiles for rest in _grid(TOKENS=blocks, num_stages=(2, 3))],
-        _grid(SPLITS=splits),
+        _PROGRAMS,
     ]
 
 

@@ -15,6 +15,7 @@ import seeded_models
 import seeded_moe
 
 from ailia_kernels import Norm, Packed, ops, targets
+from ailia_kernels.cuda import expert_kernels, recurrence
 from ailia_kernels.targets import Target
 from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.engine.runner import Chunk, Runner
@@ -114,6 +115,7 @@ LAYOUTS = {
     "experts": lambda: seeded_moe.model_layout(seeded_moe.Shape(layers=1, vocabulary=512)),
     "qwen35": lambda: seeded_models.qwen35_layout(depth=4, vocabulary=512),
 }
+OWN_KERNELS = expert_kernels.__name__, recurrence.__name__  # the rest are like Gemma's
 STEPS = {"gemma4": (1, 4, 16, 64, 512), "experts": (1, 16, 512), "qwen35": (1, 512)}
 
 
@@ -140,7 +142,7 @@ def test_triton_kernels_compile_and_those_that_decode_do_not_spill(arch, family)
     for tokens, step in launches(arch, family).items():
         for launch in step:
             [(key, variant)] = variants([launch], arch).items()
-            if key in seen:
+            if key in seen or (family != "gemma4" and launch.kernel.__module__ not in OWN_KERNELS):
                 continue
             seen.add(key)
             kernel, name = build(variant), launch.kernel.__name__
