@@ -51,7 +51,7 @@ _PROGRAMS = _grid(PROGRAMS=(1, 128, 256, 512, 1024))
 def alternatives(kernel: str, tokens: int) -> list[list[Settings]]:
     """Rounds of changes. Each round is tried on the winner of the one before."""
     if kernel == "packed_matvec":
-        return [_grid(ROWS=(8, 16, 32), WORDS=(2, 4), num_warps=(1, 2, 4, 8)), _PROGRAMS]
+        return [_grid(ROWS=(8, 16, 32), WORDS=(2, 4), num_warps=(1, 2, 4, 8, 16)), _PROGRAMS]
     if kernel == "exact_matmul":
         return [_grid(num_warps=(1, 2, 4, 8)), _PROGRAMS]
     if kernel == "dense_matvec":

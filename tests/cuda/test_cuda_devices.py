@@ -149,7 +149,8 @@ def test_cuda_tuning_keeps_the_cheapest_settings(monkeypatch):
         cases = *gpu_kernels.products(TINY, tokens), *gpu_kernels.attention(TINY, tokens, 80)
         for case in cases:
             gpu_tune.tune(step_of(case), tokens, torch.device("cpu"), known)
-    assert {key[0] for key in known} == cuda.launch.table().keys()
+    for_other_cards = {"exact_matmul", "small_decode_attention", "small_prefill_attention"}
+    assert {key[0] for key in known} == cuda.launch.table().keys() - for_other_cards
     assert known["packed_matvec", 1, 512, 256]["num_warps"] == 16
     assert known["packed_matmul", 70, 256, 256]["num_warps"] == 8
     assert known["decode_attention", 1, 64]["num_warps"] == 8
