@@ -17,6 +17,7 @@ __all__ = [
     "InvalidInputError",
     "MediaBufferError",
     "ReplyParseError",
+    "ScriptError",
     "StateError",
     "UnsupportedError",
 ]
@@ -32,3 +33,7 @@ class ContextFullError(AiliaError):
 
 class ReplyParseError(AiliaError):
     """The reply stops inside a tool call or a thought, or its call cannot be read."""
+
+
+class ScriptError(AiliaError):
+    """A test's script, trace or model map cannot be used, or has no answer to a prompt."""

@@ -9,7 +9,7 @@ import torch
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.chat import Message, Tool
-from ailia_py.compat.runtime import Capabilities, ModelSettings, TokenStream
+from ailia_py.compat.runtime import Capabilities, ModelSettings, TokenStream, prompt_text
 from ailia_py.engine import Engine, Reply, Sampling
 from ailia_py.errors import StateError
 from ailia_py.models import read_model
@@ -73,6 +73,9 @@ class _ReplyTokens:
     def __init__(self, reply: Reply, tokenizer: Tokenizer) -> None:
         self.prompt_tokens = reply.usage.prompt_tokens
         self._reply, self._tokenizer = reply, tokenizer
+
+    def prompt_text(self) -> str:
+        return prompt_text(self._reply.generation.prompt, self._tokenizer)
 
     def next_token(self) -> bytes | None:
         if (token := self._reply.read().token) is not None:

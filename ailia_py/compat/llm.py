@@ -9,11 +9,10 @@ from contextlib import AbstractContextManager
 from operator import index as whole
 from typing import TYPE_CHECKING, Any, Self
 
-from ailia_py.compat.backends import list_backends, refuse_qnn
+from ailia_py.compat import machine
 from ailia_py.compat.message_structs import StructMedia, StructMessage
 from ailia_py.compat.session import FilePath, Session
-from ailia_py.compat.status import AiliaLLMError, Status
-from ailia_py.engine import Sampling
+from ailia_py.compat.status import AiliaLLMError, Status, reported
 
 if TYPE_CHECKING:
     from ailia_py.engine import Engine
@@ -37,7 +36,8 @@ class AiliaLLM:
     _session: Session | None = None  # once closed
 
     def __init__(self) -> None:
-        self._session = Session()
+        with reported():
+            self._session = Session()
         self._context_full = False
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -59,16 +59,21 @@ class AiliaLLM:
     @staticmethod
     def get_backend_list() -> list[dict[str, Any]]:
         """The CPU, then each CUDA device, with the `idx` that `set_backend` takes."""
-        return [
-            {"backend_name": backend.name, "device_name": backend.description, "idx": index}
-            for index, backend in enumerate(list_backends())
-        ]
+        with reported():
+            return [
+                {
+                    "backend_name": machine.backend_name(index),
+                    "device_name": machine.device_name(index),
+                    "idx": index,
+                }
+                for index in range(machine.backend_count())
+            ]
 
     @staticmethod
     def get_qnn_model_name() -> str:
         """Raises `AILIA_LLM_STATUS_UNIMPLEMENTED`: there is no QNN backend."""
-        with Session().reporting():
-            refuse_qnn()
+        with reported():
+            return machine.qnn_model_name()
 
     def set_backend(self, index: int) -> None:
         """Before `open`: compute on entry `index` of `get_backend_list`."""
@@ -228,13 +233,14 @@ class AiliaLLM:
         dist: int,
     ) -> Iterator[str]:
         settings = whole(top_k), float(top_p), float(temp), whole(dist)
-        with self._call():
-            sampling = Sampling(*settings)
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         try:
-            with self._call(lasting=True) as session:
-                session.sampling, self._context_full = sampling, False
-                set_prompt(session, messages)
+            with self._open_session().lock:  # no other thread's settings may come between
+                with self._call() as session:
+                    session.set_sampling(*settings)
+                with self._call(lasting=True):
+                    self._context_full = False
+                    set_prompt(session, messages)
                 prompt_number = session.prompt_number
             while True:
                 with self._call(lasting=True) as session:

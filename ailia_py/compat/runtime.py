@@ -1,17 +1,19 @@
 """What a `Session` needs from an open model. Nothing here says that it must be a neural network."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ailia_py.chat import Message, Tool
+from ailia_py.chat import Message, Prompt, Tool
 from ailia_py.engine import Sampling
 
 if TYPE_CHECKING:
+    from ailia_loaders.tokenizer import Tokenizer
     from ailia_py.engine import Engine
     from ailia_py.models.weights import WeightMode
 
-__all__ = ["Capabilities", "ModelSettings", "Runtime", "TokenStream", "open_runtime"]
+__all__ = ["Capabilities", "ModelSettings", "Runtime", "TokenStream", "open_runtime", "prompt_text"]
 
 
 class ModelSettings(NamedTuple):
@@ -35,6 +37,9 @@ class TokenStream(Protocol):
 
     @property
     def prompt_tokens(self) -> int: ...
+
+    def prompt_text(self) -> str:
+        """The prompt as the model reads it, for a trace."""
 
     def next_token(self) -> bytes | None:
         """The next token's bytes, markers included.
@@ -91,3 +96,12 @@ def open_runtime(settings: ModelSettings) -> Runtime:
     from ailia_py.compat.engine_runtime import EngineRuntime
 
     return EngineRuntime(settings)
+
+
+def prompt_text(prompt: Prompt, tokenizer: "Tokenizer") -> str:
+    """The tokens of `prompt` spelled out, with a count for each run of media embeddings."""
+    runs = ((is_media, list(ids)) for is_media, ids in groupby(prompt.ids, lambda id: id < 0))
+    return "".join(
+        f"[{len(ids)} embeddings]" if is_media else tokenizer.decode(ids, special=True)
+        for is_media, ids in runs
+    )

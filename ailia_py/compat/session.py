@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,21 +16,26 @@ from typing import TYPE_CHECKING, Any
 
 from ailia_py.chat import Message, Tool, messages_from_json, parse_tools
 from ailia_py.chat.json_input import checked_text, kind_of
-from ailia_py.compat.backends import backend_at, refuse_qnn
+from ailia_py.compat import machine
 from ailia_py.compat.message_structs import StructMessage, messages_from_structs
 from ailia_py.compat.runtime import Capabilities, ModelSettings, Runtime, TokenStream, open_runtime
-from ailia_py.compat.status import AiliaLLMError, Status, status_of
+from ailia_py.compat.scripting.call_log import NO_HANDLE, CallLog, intercept, is_heard
+from ailia_py.compat.scripting.calls import Call
+from ailia_py.compat.scripting.harness import current
+from ailia_py.compat.status import AiliaLLMError, Status, detail_of, status_of
 from ailia_py.engine import Sampling
 from ailia_py.engine.locks import FairLock
 from ailia_py.errors import (
     AiliaError,
-    ContextFullError,
     FileAccessError,
     InvalidInputError,
+    ReplyParseError,
+    ScriptError,
     StateError,
 )
 
 if TYPE_CHECKING:
+    from ailia_py.compat.scripting.model_map import FileKind
     from ailia_py.engine import Engine
     from ailia_py.models.weights import WeightMode
     from ailia_py.projectors import Projector
@@ -39,6 +45,7 @@ __all__ = ["FilePath", "Session"]
 FilePath = str | bytes | os.PathLike
 
 _NO_PROJECTOR = "no multimodal projector is open"
+_handle_numbers = itertools.count(1)
 
 
 @dataclass
@@ -53,10 +60,13 @@ class _Reply:
 class Session:
     """One ailia handle. Its methods raise the package's errors; call them within `reporting`.
 
-    `opener` makes the `Runtime` behind each open call.
+    `opener` makes the `Runtime` behind each open call, unless a script is in force.
     """
 
     def __init__(self, opener: Callable[[ModelSettings], Runtime] = open_runtime) -> None:
+        with NO_HANDLE.making("Create") as call:
+            call.handle = next(_handle_numbers)
+        self.calls = CallLog(call.handle)
         self.sampling = Sampling()
         self.error_detail = ""
         self.lock = FairLock()  # held for the whole of each call
@@ -81,13 +91,11 @@ class Session:
             self.error_detail = "" if lasting else self._lasting_detail
             try:
                 yield self
-            except KeyboardInterrupt:
-                self.error_detail = "the call was interrupted"
+            except KeyboardInterrupt as error:
+                self.error_detail = detail_of(error)
                 raise
             except Exception as error:
-                status = status_of(error)
-                kind = "" if isinstance(error, AiliaError) else f"{type(error).__name__}: "
-                self.error_detail = f"{kind}{error}"
+                status, self.error_detail = status_of(error), detail_of(error)
                 if status == Status.MEMORY_INSUFFICIENT:
                     self._free_memory(error)
                 raise AiliaLLMError(self.error_detail, status) from error
@@ -97,11 +105,9 @@ class Session:
 
     def close(self) -> None:
         """Free the model, once a call that another thread is making has returned."""
-        with self.lock:
-            self.drop_prompt()
-            runtime, self._runtime = self._runtime, None
-            if runtime is not None:
-                runtime.close()
+        # A trace that cannot be written has been complained of, and Destroy has no status.
+        with self.lock, suppress(ScriptError), self.calls.recording("Destroy"):
+            self._close_model()
 
     @property
     def runtime(self) -> Runtime:
@@ -121,9 +127,11 @@ class Session:
 
     @property
     def capabilities(self) -> Capabilities:
-        if (capabilities := self.runtime.capabilities) is None:
-            raise StateError(_NO_PROJECTOR)
-        return capabilities
+        with self.calls.making("GetMultimodalCapabilities") as call:
+            if (capabilities := self.runtime.capabilities) is None:
+                raise StateError(_NO_PROJECTOR)
+            call.result = capabilities._asdict()
+            return capabilities
 
     @property
     def has_projector(self) -> bool:
@@ -131,19 +139,22 @@ class Session:
             return self._runtime is not None and self._runtime.capabilities is not None
 
     def set_backend(self, index: int) -> None:
-        """Compute on entry `index` of `list_backends`."""
-        self._require_no_model("the backend")
-        self._device = backend_at(index).device
+        """Compute on entry `index` of the backends."""
+        with self.calls.making("SetBackend", index=index):
+            self._require_no_model("the backend")
+            self._device = machine.backend(index).device
 
     def set_threads(self, count: int) -> None:
         """Compute on `count` CPU threads; 0 is automatic."""
-        self._require_no_model("the number of threads")
-        self._threads = count
+        with self.calls.making("SetNumThreads", count=count):
+            self._require_no_model("the number of threads")
+            self._threads = count
 
     def set_qnn_graph_switching(self, enabled: bool) -> None:
-        self._require_no_model("QNN graph switching")
-        if enabled:
-            refuse_qnn()
+        with self.calls.making("SetQNNGraphSwitching", enabled=enabled):
+            self._require_no_model("QNN graph switching")
+            if enabled:
+                machine.require_qnn()
 
     def open_model(
         self,
@@ -156,48 +167,67 @@ class Session:
 
         `weights` and `chat_template` are as for `AiliaLLM.open`.
         """
-        path = _gguf_path(path)
-        runtime = self._opener(
-            ModelSettings(path, n_ctx, self._device, self._threads, weights, chat_template)
-        )
-        self.close()
-        self._runtime = runtime
+        with self.calls.making("OpenModelFile", path=path, n_ctx=n_ctx) as call:
+            file = _file_for(call, "model")
+            settings = ModelSettings(
+                file, n_ctx, self._device, self._threads, weights, chat_template
+            )
+            runtime = (self._opener if current().script is None else _open_scripted)(settings)
+            self._close_model()
+            self._runtime = runtime
+            if is_heard():
+                call.result["context_size"] = runtime.n_ctx
 
     def open_assistant(self, path: FilePath, n_draft: int) -> None:
         """Let the MTP assistant at `path` draft `n_draft` tokens a step."""
-        if self._reply is not None:
-            raise StateError("an MTP assistant must be opened before the first prompt")
-        self.runtime.open_assistant(_gguf_path(path), n_draft)
+        with self.calls.making("OpenMtpModelFile", path=path, n_draft=n_draft) as call:
+            if self._reply is not None:
+                raise StateError("an MTP assistant must be opened before the first prompt")
+            runtime, model_map = self.runtime, current().model_map
+            if model_map is None or not model_map.leaves_out(_local_path(path)):
+                runtime.open_assistant(_file_for(call, "assistant"), n_draft)
 
     def open_projector(self, path: FilePath, image_tokens: int | None = None) -> None:
         """Open the projector at `path`; `image_tokens` is the most for one image."""
-        self.runtime.open_projector(_gguf_path(path), image_tokens)
+        with self.calls.making("OpenMultimodalProjectorFile", path=path) as call:
+            self.runtime.open_projector(_file_for(call, "projector"), image_tokens)
+            if capabilities := self.runtime.capabilities:
+                call.result |= capabilities._asdict()
+
+    def set_sampling(self, top_k: int, top_p: float, temp: float, seed: int) -> None:
+        with self.calls.making("SetSamplingParams", top_k=top_k, top_p=top_p, temp=temp, seed=seed):
+            self.sampling = Sampling(top_k, top_p, temp, seed)
 
     def set_thinking(self, enabled: bool) -> None:
-        self._set_options(self._tools, enabled)
+        with self.calls.making("SetThinking", enabled=enabled):
+            self._set_options(self._tools, enabled)
 
     def set_tools(self, definitions: str | Sequence[Any] | None) -> None:
         """Offer OpenAI-style tool `definitions`, as JSON text or objects; None clears them."""
-        tools = parse_tools(definitions)
-        if self._runtime is not None:  # otherwise the first prompt checks them
-            self._runtime.check_tools(tools)
-        self._set_options(tools, self._thinking)
+        with self.calls.making("SetTools", tools=definitions) as call:
+            call.arguments["tools"] = tools = parse_tools(definitions)
+            if self._runtime is not None:  # otherwise the first prompt checks them
+                self._runtime.check_tools(tools)
+            self._set_options(tools, self._thinking)
 
     def set_prompt(self, structs: Sequence[StructMessage]) -> None:
         """Replace the reply by one to the whole history in `structs`; none empties the cache."""
-        if self._tools:
+        name = "SetMultimodalPrompt" if any(each.media for each in structs) else "SetPrompt"
+        with self.calls.recording(name, given=structs) as call:
             self.drop_prompt()
-            raise StateError("with tools set, the history must be passed as JSON")
-        if structs:
-            self._start(messages_from_structs, structs)
-            return
-        self.drop_prompt()
-        self.runtime.free_memory()
-        self._refusal = InvalidInputError("messages must not be empty")
+            if self._tools:
+                raise StateError("with tools set, the history must be passed as JSON")
+            if structs:
+                self._start(call, messages_from_structs)
+                return
+            self.runtime.free_memory()
+            self._refusal = InvalidInputError("messages must not be empty")
 
     def set_prompt_json(self, history: str | Sequence[Any]) -> None:
         """Replace the reply by one to `history`, given as JSON text or objects."""
-        self._start(messages_from_json, history)
+        with self.calls.recording("SetPromptJson", given=history) as call:
+            self.drop_prompt()
+            self._start(call, messages_from_json)
 
     def drop_prompt(self) -> None:
         if self._reply is not None:
@@ -209,54 +239,89 @@ class Session:
 
         A caller that gives the `prompt_number` of its own prompt gets no later prompt's token.
         """
-        if prompt_number not in (None, self.prompt_number):
-            raise StateError("another prompt has replaced this reply")
-        if self._refusal is not None:
-            raise copy(self._refusal)
-        reply = self._prompted()
-        reply.started, reply.delta = True, b""
-        try:
-            delta = reply.stream.next_token()
-        except ContextFullError:
-            raise  # what was delivered can still be asked for
-        except BaseException:
-            self.drop_prompt()
-            raise
-        if delta is not None:
-            reply.delivered, reply.delta = reply.delivered + 1, delta
-        return delta is None
+        with self.calls.recording("Generate") as call:
+            if prompt_number not in (None, self.prompt_number):
+                raise StateError("another prompt has replaced this reply")
+            if self._refusal is not None:
+                raise copy(self._refusal)
+            reply = self._prompted()
+            reply.started, reply.delta, call.result = True, b"", {"done": False}
+            try:
+                intercept(call)
+                delta = reply.stream.next_token()
+            except BaseException as error:
+                if not self._repeats(error):
+                    self.drop_prompt()
+                    raise
+                reply.stream.cancel()  # what was delivered can still be asked for
+                _record_response(call, reply)
+                raise
+            if delta is None:
+                call.result["done"] = True
+                _record_response(call, reply)
+            else:
+                reply.delivered += 1
+                reply.delta = call.result["delta"] = delta
+            return delta is None
 
     def delta(self) -> bytes:
         """The bytes of the token that the latest `generate` gave, if any; markers included."""
-        return self._started().delta
+        with self.calls.making("GetDeltaText"):
+            return self._started().delta
 
     def response(self) -> dict[str, Any]:
         """The delivered tokens as ailia's response JSON."""
-        reply = self._prompted()
-        if reply.outdated:
-            raise StateError("tools or thinking have changed since the prompt was set")
-        return reply.stream.message().to_json()
+        with self.calls.making("GetResponseJson") as call:
+            reply = self._prompted()
+            if reply.outdated:
+                raise StateError("tools or thinking have changed since the prompt was set")
+            _record_response(call, reply)
+            return reply.stream.message().to_json()
+
+    def context_size(self) -> int:
+        with self.calls.making("GetContextSize") as call:
+            return call.result.setdefault("count", self.runtime.n_ctx)
 
     def token_count(self, text: str) -> int:
-        if not isinstance(text, str):
-            raise InvalidInputError(f"the text must be a string, not {kind_of(text)}")
-        return self.runtime.token_count(checked_text(text, "the text"))
+        with self.calls.making("GetTokenCount", text=text) as call:
+            if not isinstance(text, str):
+                raise InvalidInputError(f"the text must be a string, not {kind_of(text)}")
+            count = self.runtime.token_count(checked_text(text, "the text"))
+            return call.result.setdefault("count", count)
 
     def prompt_token_count(self) -> int:
-        return self._prompted().stream.prompt_tokens
+        with self.calls.making("GetPromptTokenCount") as call:
+            return call.result.setdefault("count", self._prompted().stream.prompt_tokens)
 
     def generated_token_count(self) -> int:
-        return self._started().delivered
+        with self.calls.making("GetGeneratedTokenCount") as call:
+            return call.result.setdefault("count", self._started().delivered)
 
-    def _start(self, read: Callable[[Any], Sequence[Message]], source: Any) -> None:
-        self.drop_prompt()
+    def _start(self, call: Call, read: Callable[[Any], Sequence[Message]]) -> None:
         self.prompt_number += 1
+        runtime, messages = self.runtime, read(call.arguments["given"])
+        call.arguments = {"messages": messages, "tools": self._tools, "thinking": self._thinking}
         try:
-            stream = self.runtime.start(read(source), self._tools, self._thinking, self.sampling)
-        except ContextFullError as error:
-            self._refusal = copy(error)  # apps that ignore the setter's status look at Generate's
+            intercept(call)
+            stream = runtime.start(messages, self._tools, self._thinking, self.sampling)
+        except AiliaError as error:
+            self._repeats(error)  # apps that ignore the setter's status look at Generate's
             raise
         self._reply = _Reply(stream)
+        if is_heard():
+            call.result = {"prompt": stream.prompt_text(), "prompt_tokens": stream.prompt_tokens}
+
+    def _repeats(self, error: BaseException) -> bool:
+        """Whether `error` is a full context, which `generate` then raises until the next prompt."""
+        if is_full := isinstance(error, AiliaError) and status_of(error) == Status.CONTEXT_FULL:
+            self._refusal = copy(error)  # type: ignore[assignment]
+        return is_full
+
+    def _close_model(self) -> None:
+        self.drop_prompt()
+        runtime, self._runtime = self._runtime, None
+        if runtime is not None:
+            runtime.close()
 
     def _set_options(self, tools: tuple[Tool, ...], thinking: bool) -> None:
         if self._reply is not None and (tools, thinking) != (self._tools, self._thinking):
@@ -288,13 +353,36 @@ class Session:
             torch.cuda.empty_cache()
 
 
-def _gguf_path(path: FilePath) -> Path:
-    """The ailia functions take a local file, never a hub name or a folder to convert."""
+def _record_response(call: Call, reply: _Reply) -> None:
+    """A replay cannot parse the recorded model's syntax, so a trace holds what it came to."""
+    if is_heard():
+        try:
+            call.result["response"] = reply.stream.message()
+        except ReplyParseError as error:
+            call.result["parse_error"] = str(error)
+        except ScriptError:
+            pass  # a replayed trace does not know it either
+
+
+def _open_scripted(settings: ModelSettings) -> Runtime:
+    from ailia_py.compat.scripting.runtime import ScriptedRuntime
+
+    return ScriptedRuntime(settings)
+
+
+def _local_path(path: FilePath) -> Path:
     if not isinstance(path, FilePath):
         raise InvalidInputError(f"the path must be a string, not {kind_of(path)}")
-    local = Path(os.fsdecode(path))
-    if os.path.isdir(local):  # noqa: PTH112  (Path.is_dir raises on a name that is too long)
-        raise FileAccessError(f"cannot open '{local}': it is a folder, not a GGUF file")
-    if local.suffix.lower() == ".qnn":
-        refuse_qnn()
-    return local
+    return Path(os.fsdecode(path))
+
+
+def _file_for(call: Call, kind: FileKind) -> Path:
+    """The ailia functions take a local file, never a hub name or a folder to convert."""
+    path = _local_path(call.arguments["path"])
+    if (model_map := current().model_map) and (mapped := model_map.resolve(path, kind)):
+        call.result["mapped_to"] = path = mapped
+    if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises on a name that is too long)
+        raise FileAccessError(f"cannot open '{path}': it is a folder, not a GGUF file")
+    if path.suffix.lower() == ".qnn":
+        machine.require_qnn()
+    return path

@@ -2,11 +2,13 @@
 
 import errno
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 from ailia_py import errors
 
-__all__ = ["AiliaLLMError", "Status", "status_of"]
+__all__ = ["AiliaLLMError", "InjectedError", "Status", "detail_of", "reported", "status_of"]
 
 
 class Status(IntEnum):
@@ -64,8 +66,39 @@ class AiliaLLMError(RuntimeError):
         return type(self), (self.message, self.code)
 
 
+class InjectedError(errors.AiliaError):
+    """A failure that a script asks for. `status` is ailia's, or an HTTP status for the server."""
+
+    def __init__(self, detail: str, status: int) -> None:
+        super().__init__(detail, status)
+        self.status = status
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Turn any failure within the block into an `AiliaLLMError`."""
+    try:
+        yield
+    except Exception as error:
+        raise AiliaLLMError(detail_of(error), status_of(error)) from error
+
+
+def detail_of(error: BaseException) -> str:
+    """What `GetErrorDetail` says of `error`."""
+    if isinstance(error, KeyboardInterrupt):
+        return "the call was interrupted"
+    return (
+        str(error) if isinstance(error, errors.AiliaError) else f"{type(error).__name__}: {error}"
+    )
+
+
 def status_of(error: BaseException) -> Status:
     """The status that ailia's functions return for `error`."""
+    if isinstance(error, InjectedError):
+        return Status(error.status) if error.status < 0 else Status.OTHER_ERROR
     if _is_out_of_memory(error) or _is_out_of_memory(error.__cause__):
         return Status.MEMORY_INSUFFICIENT
     if isinstance(error, RuntimeError) and "can't start new thread" in str(error):

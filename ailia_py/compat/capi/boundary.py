@@ -12,6 +12,7 @@ from ailia_py.compat.capi.handles import destroy, error_detail, find_handle
 from ailia_py.compat.capi.memory import read_text, read_wide_text
 from ailia_py.compat.capi.signatures import HANDLE, Parameter, Signature
 from ailia_py.compat.capi.structs import AILIALLMChatMessage, AILIALLMMultimodalChatMessage
+from ailia_py.compat.scripting.call_log import NO_HANDLE
 from ailia_py.compat.status import AiliaLLMError, Status, status_of
 from ailia_py.errors import InvalidInputError
 
@@ -72,10 +73,15 @@ def _run(signature: Signature, *arguments: Any) -> None:
     if name == "Generate" and arguments[1]:  # some clients read `done` before the status
         c_uint.from_address(arguments[1]).value = 0
     if parameters[0].type != HANDLE:
-        operation(*map(_convert, parameters, arguments))
+        with NO_HANDLE.announcing(name):
+            operation(*map(_convert, parameters, arguments))
         return
-    handle = find_handle(arguments[0])
-    with handle.reporting(lasting := name.startswith(_LASTING)):
+    try:
+        handle = find_handle(arguments[0])
+    except InvalidInputError:
+        with NO_HANDLE.recording(name):
+            raise
+    with handle.reporting(lasting := name.startswith(_LASTING)), handle.calls.announcing(name):
         if lasting:
             handle.details.clear()
         if name.startswith(_PROMPTS):  # so that a bad argument also leaves no prompt

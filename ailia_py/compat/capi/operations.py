@@ -5,29 +5,28 @@ from ctypes import Array, addressof, c_char, create_string_buffer
 from functools import cache
 from typing import Any, TypeAlias
 
-from ailia_py.compat.backends import backend_at, list_backends, refuse_qnn
+from ailia_py.compat import machine
 from ailia_py.compat.capi.handles import Handle, new_handle
 from ailia_py.compat.capi.memory import read_messages, write_text
-from ailia_py.engine import Sampling
 from ailia_py.errors import InvalidInputError
 
 Pointer: TypeAlias = Any  # a ctypes pointer that is not NULL
 
 
 def GetBackendCount(count: Pointer) -> None:
-    count[0] = len(list_backends())
+    count[0] = machine.backend_count()
 
 
 def GetBackendName(name: Pointer, index: int) -> None:
-    name[0] = addressof(_kept_for_good(backend_at(index).name))
+    name[0] = addressof(_kept_for_good(machine.backend_name(index)))
 
 
 def GetBackendDeviceName(name: Pointer, index: int) -> None:
-    name[0] = addressof(_kept_for_good(backend_at(index).description))
+    name[0] = addressof(_kept_for_good(machine.device_name(index)))
 
 
 def GetQNNModelName(name: Pointer) -> None:
-    refuse_qnn()
+    name[0] = addressof(_kept_for_good(machine.qnn_model_name()))
 
 
 def Create(llm: Pointer) -> None:
@@ -65,11 +64,11 @@ def GetMultimodalCapabilities(llm: Handle, vision: Pointer, audio: Pointer) -> N
 
 
 def GetContextSize(llm: Handle, size: Pointer) -> None:
-    size[0] = llm.runtime.n_ctx
+    size[0] = llm.context_size()
 
 
 def SetSamplingParams(llm: Handle, top_k: int, top_p: float, temp: float, seed: int) -> None:
-    llm.sampling = Sampling(top_k, top_p, temp, seed)
+    llm.set_sampling(top_k, top_p, temp, seed)
 
 
 def SetThinking(llm: Handle, enable: int) -> None:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -58,6 +59,7 @@ class AudioMedia:
     digest: str
     samples: int  # at 16 kHz
     _blocks: Callable[[], Iterator[torch.Tensor]] = field(repr=False, compare=False)
+    path: Path | None = field(default=None, compare=False)  # if it was read from a file
 
     @property
     def seconds(self) -> float:
@@ -136,7 +138,8 @@ def _describe(content: Content, digest: str, blocks: Callable[[], Iterable[_Bloc
         lengths.append(max(1, round(frames * _resampling_ratio(rate))))
     if not lengths:
         raise content.undecodable("it holds no samples")
-    return AudioMedia(digest, sum(lengths), partial(_mono_16k, content, blocks, lengths))
+    signal = partial(_mono_16k, content, blocks, lengths)
+    return AudioMedia(digest, sum(lengths), signal, content.path)
 
 
 def _check_duration(content: Content, seconds: float) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -53,6 +54,7 @@ class ImageMedia:
     width: int
     height: int
     _decode: Callable[[], Image.Image] = field(repr=False, compare=False)
+    path: Path | None = field(default=None, compare=False)  # if it was read from a file
 
     def decode(self) -> Image.Image:
         """A new Pillow image in RGB mode."""
@@ -75,7 +77,7 @@ def open_image(source: ImageSource) -> ImageMedia:
     if orientation >= 5:
         width, height = height, width
     decode = partial(_decode, content, orientation)
-    return ImageMedia(digest_of("image", content.data), width, height, decode)
+    return ImageMedia(digest_of("image", content.data), width, height, decode, content.path)
 
 
 def raw_rgb(data: bytes | bytearray | memoryview, width: int, height: int) -> ImageMedia:

@@ -1,0 +1,1 @@
+"""What stands behind a `Session` in an app's tests: scripts, traces and the map of model paths."""

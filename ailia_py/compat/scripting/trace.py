@@ -1,0 +1,71 @@
+"""Writes calls to a trace. It only ever appends, and only to a file that is a trace."""
+
+import json
+import os
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from ailia_py.compat.scripting.calls import VERSION, Call
+from ailia_py.errors import ScriptError
+
+__all__ = ["TraceFile"]
+
+
+class TraceFile:
+    """Each line is written whole and at once, so a crash loses none and processes can share it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            separator = self._check_existing()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab", buffering=0) as file:
+                header = separator + _line({"version": VERSION, "recorded_by": _recorder()})
+                file.write(header)
+                # Where the header lies tells this run from all others, without a lock.
+                self._run = file.tell() - len(header) if path.is_file() else 0
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def write(self, call: Call) -> None:
+        try:
+            with self._path.open("ab", buffering=0) as file:
+                line = _line(call.to_json() | {"run": self._run})
+                if file.write(line) != len(line):
+                    raise OSError("the disk is full")
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _check_existing(self) -> bytes:
+        """What must come before a new line."""
+        if not self._path.is_file() or not self._path.stat().st_size:
+            return b""
+        with self._path.open("rb") as file:
+            try:
+                header = json.loads(file.readline(1000).decode("utf-8-sig"))
+            except (ValueError, RecursionError):
+                header = None
+            if not isinstance(header, dict) or "recorded_by" not in header:
+                cause = "it does not begin as a trace does"
+            elif header.get("version") != VERSION:
+                cause = f"it is a trace of version {header.get('version')}, not {VERSION}"
+            else:
+                file.seek(-1, os.SEEK_END)
+                return b"" if file.read(1) == b"\n" else b"\n"
+        raise ScriptError(f"the trace is not written to {self._path}: {cause}. Name a new file")
+
+    def _unwritable(self, error: OSError) -> ScriptError:
+        return ScriptError(f"cannot write the trace {self._path}: {error.strerror or error}")
+
+
+def _line(entry: dict[str, Any]) -> bytes:
+    # A path that is not UTF-8 holds surrogates, which come out as JSON's own escapes.
+    return json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def _recorder() -> str:
+    try:
+        return f"ailia-py {version('ailia-py')}"
+    except PackageNotFoundError:
+        return "ailia-py"
