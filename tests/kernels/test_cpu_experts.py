@@ -58,13 +58,22 @@ QUICK = (Type.Q4_K, Type.MXFP4)
     [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in FORMATS],
     ids=lambda type: type.name,
 )
-def test_every_packed_type(type):
+@pytest.mark.parametrize("tokens", [9, 101], ids=["few", "unpacked once"])
+def test_every_packed_type(type, tokens):
     make = Operands()
     experts = make.experts((type,) * 3, (3, 256, 512))
-    x, routing = make.floats(9, 512), reference.route(make.floats(9, 3), 2)
+    x, routing = make.floats(tokens, 512), reference.route(make.floats(tokens, 3), 2)
     ours = ops.mix_experts(x, experts, routing)
     assert error(ours, one_by_one(x, experts, routing)) < 2e-3
     assert error(ours, reference.mix_experts(x, experts, routing)) < 0.03
+
+
+def test_wide_and_unchosen_experts_when_unpacking_once():
+    make = Operands()
+    experts = make.experts((Type.Q4_K,) * 3, (3, 256, 2816))
+    scores = make.floats(131, 3) - torch.tensor([0, 100, 0])
+    x, routing = make.floats(131, 2816), reference.route(scores, 2)
+    assert error(ops.mix_experts(x, experts, routing), one_by_one(x, experts, routing)) < 2e-3
 
 
 def test_the_clamped_activation_is_that_of_gpt_oss():

@@ -5,12 +5,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ailia_kernels import FORMATS, ops, reference
-from ailia_kernels.cpu import isa, launch, packed
+from ailia_kernels.cpu import isa, launch, packed, prefill
 from ailia_kernels.cpu.compiler import Specialization, machine_code
 from support.blocks import eight_bit, error, gguf_values, random_packed
 
 each_type = pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
 seeds = st.integers(0, 2**31)
+
+# Minimums, groups of 16, eight-bit codes with a codebook, and a grid.
+REPRESENTATIVE = {Type.Q4_K, Type.Q6_K, Type.IQ4_XS, Type.IQ3_S}
+
+
+def in_tiers(names, few=False):
+    """Compiling takes the time, so only this processor's best set gets every type in CI."""
+
+    def marks(name, type):
+        if name == isa.runnable()[0]:
+            return () if not few or type in REPRESENTATIVE else pytest.mark.slow
+        return () if type in ({Type.Q6_K} if few else REPRESENTATIVE) else pytest.mark.slow
+
+    return [
+        pytest.param(name, type, marks=marks(name, type), id=f"{name}-{type.name}")
+        for name in names
+        for type in FORMATS
+    ]
+
+
+each_kernel = pytest.mark.parametrize(("instructions", "type"), in_tiers(isa.runnable()))
 
 
 @each_type
@@ -37,8 +58,7 @@ def test_every_scale_and_grid_entry_dequantizes_exactly(type):
         assert torch.equal(lookup(stored, ids), gguf_values(stored))
 
 
-@each_type
-@pytest.mark.parametrize("instructions", isa.runnable())
+@each_kernel
 @settings(max_examples=6)
 @given(
     rows=st.integers(1, 70), blocks=st.integers(1, 4), tokens=st.sampled_from([1, 31]), seed=seeds
@@ -55,20 +75,7 @@ def test_products_match_the_gguf_package(
     assert ((product - eight_bit(x).double() @ weights.T).abs() <= bound).all()
 
 
-# Minimums, groups of 16, eight-bit codes, a codebook, and a grid.
-REPRESENTATIVE = {Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.IQ4_XS, Type.IQ3_S}
-
-
-def in_tiers(instructions, type, *more):
-    """Compiling takes the time, so only this processor's best set gets every type in CI."""
-    always = instructions == isa.runnable()[0] or type in REPRESENTATIVE
-    marks = () if always else pytest.mark.slow
-    return pytest.param(instructions, type, *more, marks=marks, id=f"{instructions}-{type.name}")
-
-
-@pytest.mark.parametrize(
-    ("instructions", "type"), [in_tiers(name, type) for name in isa.runnable() for type in FORMATS]
-)
+@each_kernel
 def test_the_largest_codes_do_not_overflow(monkeypatch, instructions, type):
     monkeypatch.setenv("AILIA_PY_ISA", instructions)
     stored = random_packed(type, 256, FORMATS[type].block_size)
@@ -89,6 +96,18 @@ def test_a_row_gives_the_same_result_in_any_batch(types):
     whole = torch.cat(ops.project(x, weights), 1)
     for count in (1, 2, 3, 9):
         assert error(torch.cat(ops.project(x[:count], weights), 1), whole[:count]) < 1e-6
+
+
+@pytest.mark.parametrize(("instructions", "type"), in_tiers(isa.runnable(), few=True))
+@settings(max_examples=3)
+@given(rows=st.integers(1, 40), width=st.sampled_from([2816, 256, 4608]), seed=seeds)
+def test_unpacking_once_changes_no_bit(monkeypatch, instructions, type, rows, width, seed):
+    monkeypatch.setenv("AILIA_PY_ISA", instructions)
+    weight = ops.tile(random_packed(type, rows, width, seed))
+    x = torch.randn(71, width, generator=torch.Generator().manual_seed(seed))
+    assert prefill.pays(weight.format, len(x) // isa.selected().rows)
+    one_by_one = torch.cat([ops.project(row, [weight])[0] for row in x.split(1)])
+    assert torch.equal(ops.project(x, [weight])[0], one_by_one)
 
 
 def test_zeros_give_zeros_and_nan_is_not_hidden():
@@ -118,20 +137,16 @@ def test_any_number_of_threads_gives_the_same_result(monkeypatch, openmp):
 
 
 ARM, X86 = "aarch64-linux-gnu", "x86_64-linux-gnu"
-TARGETS = [("arm-sdot", ARM), ("portable", ARM), ("avx-vnni", X86)]
+TRIPLES = {"arm-sdot": ARM, "portable": ARM, "avx-vnni": X86, "avx512": X86}
 
 
-@pytest.mark.parametrize(
-    ("instructions", "type", "triple"),
-    [in_tiers(name, type, triple) for name, triple in TARGETS for type in FORMATS]
-    + [in_tiers("avx512", Type.IQ3_S, X86)],
-)
-def test_products_compile_for_other_processors(instructions, type, triple):
+@pytest.mark.parametrize(("instructions", "type"), in_tiers(TRIPLES, few=True))
+@pytest.mark.parametrize("kernel", [packed.matmul, prefill.matmul], ids=["packed", "prefill"])
+def test_products_compile_for_other_processors(instructions, type, kernel):
+    triple = TRIPLES[instructions]
     types = (torch.uint8, torch.uint8, torch.float32, int, int, int)
     constants = (("type", type), ("panel_rows", 1))
-    code = machine_code(
-        Specialization(packed.matmul.source, types, constants, instructions), triple
-    )
+    code = machine_code(Specialization(kernel.source, types, constants, instructions), triple)
     assert code[:4] == b"\x7fELF"
     assert code[18] == (183 if "aarch64" in triple else 62)
 

@@ -3,6 +3,7 @@
 They read the routing from memory as they run, so that a captured step may route each token anew.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 from gguf import GGMLQuantizationType
@@ -13,6 +14,7 @@ from .floats import exp, multiply_dense
 from .language import I32, I64, LANES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
 from .packed import GROUP, Q8_BLOCK_BYTES, matmul_block
+from .prefill import Stretch
 
 _INDEX_BITS = 0xFFFFFFFF
 
@@ -86,8 +88,20 @@ def group(
         places[expert] += 1
 
 
-def _x_block(rows: list[Pointer], first: Value, step: Index, row: int) -> Pointer:
+def _x_block(rows: list[Pointer], first: Index, step: Index, row: int) -> Pointer:
     return rows[row] + first * Q8_BLOCK_BYTES + step * Q8_BLOCK_BYTES
+
+
+def _panels(
+    k: Builder, order: Pointer, first: Value, end: Value, panel_rows: int
+) -> Iterator[list[Value]]:
+    """A loop over the pairs from `first` to `end`, in panels that halve as the pairs run out."""
+    place = Variable(first)
+    for size in (panel_rows >> halvings for halvings in range(panel_rows.bit_length())):
+        for _ in k.repeat(lambda size=size: end - place.value > size // 2):  # type: ignore[misc]
+            # A panel that is not full repeats its last pair.
+            yield [order[(place.value + row).minimum(end - 1)] for row in range(size)]
+            place.value += size
 
 
 @Kernel
@@ -107,30 +121,41 @@ def grouped_matmul(
     *,
     type: GGMLQuantizationType,
     panel_rows: int,
+    unpack_once: bool,
 ) -> None:
     """Each pair's row of `x_q8` times its expert's matrix, as llama.cpp's `mul_mat_id`.
 
     The matrices are `stride` bytes apart. A task is one of the `pieces` of one group's matrix, and
-    passes the group's pairs over it in panels. Those halve in size as the pairs run out.
+    passes the group's pairs over it in panels: with `unpack_once`, as `prefill.matmul` does.
     """
     format = FORMATS[type]
-    steps = format.block_size // GROUP
+    steps, block_bytes = format.block_size // GROUP, format.block_bytes * TILE_ROWS
     column, piece = k.task // pieces, k.task % pieces
     matrix = weights + groups[column] * stride
-    place, end = Variable(groups[experts + column]), groups[2 * experts + column]
-    for size in (panel_rows >> halvings for halvings in range(panel_rows.bit_length())):
-        for _ in k.repeat(lambda size=size: end - place.value > size // 2):  # type: ignore[misc]
-            # A panel that is not full repeats its last pair.
-            pairs = [order[(place.value + row).minimum(end - 1)] for row in range(size)]
-            rows = [x_q8 + p // pairs_per_row * blocks * (steps * Q8_BLOCK_BYTES) for p in pairs]
-            for tile in k.loop(piece * tiles // pieces, (piece + 1) * tiles // pieces):
-                sums = [Variable(k.zeros()) for _ in pairs]
-                for block in k.loop(0, blocks):
-                    start = matrix + (tile * blocks + block) * (format.block_bytes * TILE_ROWS)
-                    matmul_block(k, start, partial(_x_block, rows, block * steps), sums, type)
-                for pair, total in zip(pairs, sums, strict=True):
-                    out.store((pair * tiles + tile) * TILE_ROWS, total.value)
-            place.value += size
+    first, end = groups[experts + column], groups[2 * experts + column]
+    # A column without pairs has no tiles to unpack.
+    share = piece * tiles // pieces, (end > first).where((piece + 1) * tiles // pieces, 0)
+
+    def rows_of(pairs: list[Value]) -> list[Pointer]:
+        return [x_q8 + p // pairs_per_row * blocks * (steps * Q8_BLOCK_BYTES) for p in pairs]
+
+    if unpack_once:
+        stretch = Stretch(k, format)
+        for tile in k.loop(*share):
+            for _ in stretch.along(matrix + tile * blocks * block_bytes, blocks):
+                for pairs in _panels(k, order, first, end, panel_rows):
+                    outs = [out + (pair * tiles + tile) * TILE_ROWS for pair in pairs]
+                    stretch.multiply(partial(_x_block, rows_of(pairs), 0), outs)
+        return
+    for pairs in _panels(k, order, first, end, panel_rows):
+        rows = rows_of(pairs)
+        for tile in k.loop(*share):
+            sums = [Variable(k.zeros()) for _ in pairs]
+            for block in k.loop(0, blocks):
+                start = matrix + (tile * blocks + block) * block_bytes
+                matmul_block(k, start, partial(_x_block, rows, block * steps), sums, type)
+            for pair, total in zip(pairs, sums, strict=True):
+                out.store((pair * tiles + tile) * TILE_ROWS, total.value)
 
 
 @Kernel

@@ -8,7 +8,7 @@ from .. import reference
 from ..formats import FORMATS
 from ..operands import ExpertStacks, Routing, Stack
 from . import expert_kernels as kernels
-from . import floats, isa, matmul, packed
+from . import floats, isa, matmul, packed, prefill
 from .language import LANES
 from .launch import Launch, run, tasks_for
 from .memory import empty
@@ -78,8 +78,9 @@ class _Pairs:
         operands = data, data.stride(0), x_q8, per_row, self.order, self.groups, out
         sizes = self.experts, tiles, blocks, pieces
         panel_rows = isa.selected().rows if self.tokens > 1 else 1  # which compiles much sooner
+        once = prefill.pays(FORMATS[type], self.count // (groups * panel_rows))
         return kernels.grouped_matmul(
-            groups * pieces, *operands, *sizes, type=type, panel_rows=panel_rows
+            groups * pieces, *operands, *sizes, type=type, panel_rows=panel_rows, unpack_once=once
         )
 
     def _dense(self, stack: Stack, x: Tensor, per_row: int, out: Tensor) -> Launch:

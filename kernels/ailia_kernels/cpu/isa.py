@@ -1,13 +1,14 @@
 """The few primitives that differ between processors, and the table that picks them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 
 from llvmlite import binding, ir
 
-from .language import F32, I8, I16, I32, LANES, Pointer, Value, vector
+from ..formats.description import NIBBLES
+from .language import F32, I8, I16, I32, LANES, Pointer, Value, Vectors, vector
 
 # Adds to each int32 lane the products of unsigned weight bytes and signed activation bytes.
 Dot = Callable[[Value, Sequence[Value], Sequence[Value]], Value]
@@ -69,9 +70,6 @@ def _pairwise_dots_256(
 
     Left to itself, LLVM finishes one row before the next, and reloads every word for each.
     """
-    if len(rows) > 4:
-        first, rest = (totals[:4], codes, rows[:4]), (totals[4:], codes, rows[4:])
-        return _pairwise_dots_256(*first) + _pairwise_dots_256(*rest)
     k, shorts = totals[0].k, vector(I16, LANES)
 
     def add_pairs(total: Value, code: Value, x: Value) -> Value:
@@ -131,46 +129,55 @@ class InstructionSet:
     native_half: bool = True
     native_gather: bool = False  # AVX2 has one, but many processors are slow at it
     shuffle: Shuffle = _portable_shuffle
-    long_dots: Callable[..., list[Value]] | None = None  # for several rows, and eight words a sum
-    codebook_rows: int = 0  # in place of `rows`, where a spill costs less than unpacking again
+    row_dots: Callable[..., list[Value]] | None = None  # for many rows, and codes that would spill
 
-    def dot(
-        self,
-        totals: list[Value],
-        codes: Sequence[Value],
-        rows: Sequence[Pointer],
-        bits: int,
-        codebook: bytes = b"",
-    ) -> list[Value]:
-        """Add to each total the dot product of `codes`, weights of `bits` bits, with its row.
+    def planes(self, codes: Sequence[Value], bits: int, codebook: bytes) -> Iterator[list[Value]]:
+        """Codes of `bits` bits for the dot product: whole, or the high nibbles and then the low.
 
-        `rows` point at int8 activations, four to a word: llama.cpp's `vec_dot` for several rows.
         With a `codebook`, `codes` are indices into it.
         """
-
-        def nibbles(shift: int) -> list[Value]:
-            if not codebook:
-                return [code >> shift & 0x0F0F0F0F for code in codes]
+        if bits <= self.code_bits:
+            yield [self.shuffle(codebook, code) if codebook else code for code in codes]
+            return
+        for shift in (4, 0):
             part = bytes(code >> shift & 15 for code in codebook)
-            return [self.shuffle(part, indices) for indices in codes]
+            yield [self.shuffle(part, code) if part else code >> shift & NIBBLES for code in codes]
 
+    def dot(
+        self, totals: list[Value], codes: Sequence[Value], rows: Sequence[Pointer], bits: int
+    ) -> list[Value]:
+        """`dot_planes` for plain `codes`, as it was released."""
+        return self.dot_planes(totals, self.planes(codes, bits, b""), rows, bits)
+
+    def dot_planes(
+        self,
+        totals: list[Value],
+        planes: Iterable[Sequence[Value]],
+        rows: Sequence[Pointer],
+        bits: int,
+    ) -> list[Value]:
+        """Add to each total the dot product of `planes`, weights of `bits` bits, with its row.
+
+        `rows` point at int8 activations, four to a word: llama.cpp's `vec_dot` for several rows.
+        """
+        plane = iter(planes)
         if bits > self.code_bits:
-            highs = self.dot([total.k.zeros(I32) for total in totals], nibbles(4), rows, 4)
+            highs = self.dot_planes([total.k.zeros(I32) for total in totals], plane, rows, 4)
             totals = [total + (high << 4) for total, high in zip(totals, highs, strict=True)]
-            return self.dot(totals, nibbles(0), rows, 4)
-        if codebook:
-            codes = [self.shuffle(codebook, indices) for indices in codes]
+            return self.dot_planes(totals, plane, rows, 4)
+        codes = next(plane)
         run = 32767 // (2 * 127 * (2**bits - 1)) if self.sums_in_int16 else 1
         if len(rows) == 1 and len(codes) > 4 and not self.sums_in_int16:
             half = len(codes) // 2  # two chains of additions, which can overlap
-            [first] = self.dot(totals, codes[:half], rows, bits)
-            [second] = self.dot([first.k.zeros(I32)], codes[half:], [rows[0] + half], bits)
+            [first] = self.dot_planes(totals, [codes[:half]], rows, bits)
+            [second] = self.dot_planes([first.k.zeros(I32)], [codes[half:]], [rows[0] + half], bits)
             return [first + second]
-        if self.long_dots and len(rows) > 1 and 4 < len(codes) <= run:
-            return self.long_dots(totals, codes, rows)
         # The rows take turns, so that no instruction waits for the one before it.
         for start in range(0, len(codes), run):
             words = range(start, min(start + run, len(codes)))
+            if self.row_dots and len(rows) > 1 and (isinstance(codes, Vectors) or len(words) > 4):
+                totals = self.row_dots(totals, codes[start : words.stop], [x + start for x in rows])
+                continue
             totals = [
                 self.dot_product(total, [codes[i] for i in words], [x[i].splat() for i in words])
                 for total, x in zip(totals, rows, strict=True)
@@ -215,14 +222,7 @@ INSTRUCTION_SETS = {
         _X86_512("avx512-vnni", (*_AVX512, "avx512vnni"), _VNNI_512, code_bits=8),
         _X86_512("avx512", _AVX512, _PAIRS_512, sums_in_int16=True),
         _X86_256("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, code_bits=8),
-        _X86_256(
-            "avx2",
-            _AVX2,
-            _PAIRS_256,
-            sums_in_int16=True,
-            long_dots=_pairwise_dots_256,
-            codebook_rows=8,
-        ),
+        _X86_256("avx2", _AVX2, _PAIRS_256, sums_in_int16=True, row_dots=_pairwise_dots_256),
         InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4, shuffle=_TBL),
         InstructionSet("portable", (), _portable_dot, 2, 2, native_half=False),
     )

@@ -193,6 +193,22 @@ class Pointer:
         self.k.call("llvm.prefetch.p0", ir.VoidType(), self + offset, read, keep, data)
 
 
+class Vectors(Sequence[Value]):
+    """Vectors in memory, each loaded where it is used: all at once would fill the registers."""
+
+    def __init__(self, start: Pointer, count: int) -> None:
+        self._start, self._count = start, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(self._count)[index]
+        if isinstance(places, range):
+            return Vectors(self._start + places.start * LANES, len(places))
+        return self._start.load(places * LANES)
+
+
 class Variable:
     """A register that a loop updates."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..operands import TILE_ROWS, Activation, Norm, Packed, Weight
-from . import floats, isa, packed
+from . import floats, isa, packed, prefill
 from .language import LANES
 from .launch import Launch, run, tasks_for
 from .memory import empty
@@ -24,8 +24,7 @@ _DENSE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 def _packed_matmul(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch], list[Tensor]]:
     """The launches that quantize `x` once and multiply it by each weight, and their outputs."""
     rows, width = x.shape
-    target = isa.selected()
-    panels = -(-rows // ((weights[0].format.codebook and target.codebook_rows) or target.rows))
+    panels = -(-rows // isa.selected().rows)
     panel_rows = -(-rows // panels)
     padded, groups = panels * panel_rows, width // packed.GROUP
     x_q8 = empty(padded * groups * packed.Q8_BLOCK_BYTES, dtype=torch.uint8)
@@ -39,7 +38,8 @@ def _packed_matmul(x: Tensor, weights: Sequence[Packed]) -> tuple[list[Launch], 
             weight.data.numel(), _REUSED_BYTES if panels > 1 else _STREAMED_BYTES, tiles
         )
         arguments = weight.data, x_q8, out, tiles, blocks, panels
-        launch = packed.matmul(tasks, *arguments, type=weight.type, panel_rows=panel_rows)
+        kernel = prefill.matmul if prefill.pays(weight.format, panels) else packed.matmul
+        launch = kernel(tasks, *arguments, type=weight.type, panel_rows=panel_rows)
         launches.append(launch._replace(independent=bool(products)))
         products.append(out[:rows, : weight.shape[0]])
     return launches, products

@@ -1,7 +1,8 @@
 """Kernels on packed weights: repacking into tiles, row look-up, and matmul on int8 activations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from gguf import GGMLQuantizationType
@@ -163,21 +164,63 @@ def _prefetch(start: Pointer, size: int, step: Index, steps: int) -> None:
         start.prefetch(PREFETCH_BYTES + line)
 
 
+class Unpacked(NamedTuple):
+    """A group of a tile, ready to multiply."""
+
+    planes: Iterable[Sequence[Value]]
+    scale: Value
+    minimum: Value | None  # a factor of the sum that a Q8 block holds for a group of this size
+
+
+def unpack(k: Builder, format: Format, start: Pointer, group: Index) -> Unpacked:
+    """One `group` of the tile's block at `start`."""
+    codes, scale, minimum = format.read_group(_Block(format, start, TILE_ROWS), group)
+    if format.group_size < GROUP:
+        minimum = None if minimum is None else minimum * (1 / _HALF_ZERO)
+    elif format.zero:
+        minimum = scale * format.zero
+    return Unpacked(k.isa.planes(codes, format.bits, format.codebook), scale, minimum)
+
+
 def _half_products(
-    k: Builder, format: Format, block: _Block, step: Index, half: int, rows: list[Pointer]
+    k: Builder, format: Format, group: Unpacked, half: int, rows: list[Pointer]
 ) -> list[Value]:
     """A group of 16 weights times one `half` of each row's Q8 block, short of that one's scale."""
-    codes, scale, minimum = format.read_group(block, 2 * step + half)
+    planes, scale, minimum = group
     x_sums = [x[_HALF_SUMS + half].splat() for x in rows]
     dots = [k.zeros(I32) for _ in rows]
     if format.zero:  # starting from -zero * sum(x) centres the codes
         dots = [move_bits(x, _HALF_ZERO.bit_length(), format.zero.bit_length()) for x in x_sums]
-    dots = k.isa.dot(dots, codes, [x + 4 * half for x in rows], format.bits, format.codebook)
+    dots = k.isa.dot_planes(dots, planes, [x + 4 * half for x in rows], format.bits)
     products = [dot.float() * scale for dot in dots]
     if minimum is None:
         return products
-    minimum *= 1 / _HALF_ZERO
     return [product + minimum * x.float() for product, x in zip(products, x_sums, strict=True)]
+
+
+def add_step(
+    k: Builder,
+    format: Format,
+    group: Callable[[Index], Unpacked],
+    step: Index,
+    x_blocks: list[Pointer],
+    sums: list[Variable],
+) -> None:
+    """Add 32 columns of a tile times each row's Q8 block to `sums`. `group(index)` has them."""
+    words = [q8.view(torch.int32) for q8 in x_blocks]
+    if format.group_size < GROUP:
+        halves = [_half_products(k, format, group(2 * step + i), i, words) for i in range(2)]
+        products = [first + second for first, second in zip(*halves, strict=True)]
+        minimum = None
+    else:
+        planes, scale, minimum = group(step)
+        dots = k.isa.dot_planes([k.zeros(I32) for _ in sums], planes, words, format.bits)
+        products = [dot.float() * scale for dot in dots]
+    for total, product, q8 in zip(sums, products, x_blocks, strict=True):
+        total.value += product * q8.view(torch.float32)[_SCALE]
+        if minimum is not None:
+            total.value -= minimum * q8.view(torch.float32)[_SUM]
+    k.forget_loads()
 
 
 def matmul_block(
@@ -188,30 +231,14 @@ def matmul_block(
     type: GGMLQuantizationType,
 ) -> None:
     """Add a block of a tile times each row to `sums`. `x_block(step, row)` finds a Q8 block."""
-    format, block = FORMATS[type], _Block(FORMATS[type], start, TILE_ROWS)
-    steps, halved = format.block_size // GROUP, format.group_size < GROUP
+    format = FORMATS[type]
+    group, steps = partial(unpack, k, format, start), format.block_size // GROUP
     for step in _parts(k, format, steps):
         _prefetch(start, format.block_bytes * TILE_ROWS, step, steps)
-        x_blocks = [x_block(step, row) for row in range(len(sums))]
-        words = [q8.view(torch.int32) for q8 in x_blocks]
-        if halved:
-            halves = [_half_products(k, format, block, step, half, words) for half in range(2)]
-            products = [first + second for first, second in zip(*halves, strict=True)]
-            minimum = None
-        else:
-            codes, scale, minimum = format.read_group(block, step)
-            minimum = scale * format.zero if format.zero else minimum
-            dots = [k.zeros(I32) for _ in sums]
-            dots = k.isa.dot(dots, codes, words, format.bits, format.codebook)
-            products = [dot.float() * scale for dot in dots]
-        for total, product, q8 in zip(sums, products, x_blocks, strict=True):
-            total.value += product * q8.view(torch.float32)[_SCALE]
-            if minimum is not None:
-                total.value -= minimum * q8.view(torch.float32)[_SUM]
-        k.forget_loads()
+        add_step(k, format, group, step, [x_block(step, row) for row in range(len(sums))], sums)
 
 
-def _in_panel(x_q8: Pointer, panel_rows: int, step: Index, row: int) -> Pointer:
+def in_panel(x_q8: Pointer, panel_rows: int, step: Index, row: int) -> Pointer:
     return x_q8 + (step * panel_rows + row) * Q8_BLOCK_BYTES
 
 
@@ -231,7 +258,7 @@ def matmul(
     """`out` = `x_q8`, of `panels` × `panel_rows` rows, times `weight`, of `tiles` × `blocks`.
 
     A vector lane is an output, so nothing is summed across lanes. A task's tiles stay in its core's
-    cache while every panel of activations passes them.
+    cache while every panel of activations passes them, and are unpacked anew for each.
     """
     format = FORMATS[type]
     x_block_bytes = format.block_size // GROUP * panel_rows * Q8_BLOCK_BYTES
@@ -242,7 +269,7 @@ def matmul(
             for block in k.loop(0, blocks):
                 start = weight + (tile * blocks + block) * (format.block_bytes * TILE_ROWS)
                 x = x_q8 + (panel * blocks + block) * x_block_bytes
-                matmul_block(k, start, partial(_in_panel, x, panel_rows), sums, type)
+                matmul_block(k, start, partial(in_panel, x, panel_rows), sums, type)
             for row, total in enumerate(sums):
                 out.store(((panel * panel_rows + row) * tiles + tile) * TILE_ROWS, total.value)
 

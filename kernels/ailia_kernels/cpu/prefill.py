@@ -1,0 +1,111 @@
+"""Matmul for many rows: a stretch of weights is unpacked once, and then every row passes it.
+
+The arithmetic and its order are those of `packed.matmul`, so a row's result is the same in both.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from gguf import GGMLQuantizationType
+
+from ..formats import FORMATS, Format
+from ..operands import TILE_ROWS
+from . import isa
+from .language import I32, LANES, Builder, Index, Pointer, Value, Variable, Vectors
+from .launch import Kernel
+from .packed import GROUP, Q8_BLOCK_BYTES, Unpacked, add_step, in_panel, unpack
+
+_STACK_BYTES = 48 << 10  # 2,048 columns of most types; a host's thread may have little more to give
+
+
+def pays(format: Format, panels: int) -> bool:
+    """Whether so many `panels` of rows repay the weights' trip through memory.
+
+    Beside a dot product instruction, most unpacking runs on units that would otherwise idle.
+    """
+    return panels >= (2 if format.grid else 3 if isa.selected().sums_in_int16 else 8)
+
+
+class Stretch:
+    """Some columns of one tile, unpacked on the stack."""
+
+    def __init__(self, k: Builder, format: Format) -> None:
+        self._k, self._format = k, format
+        self._words = format.group_size // 4
+        self._planes = 1 + (format.bits > k.isa.code_bits)
+        self._group_size = (2 + self._planes * self._words) * LANES  # after a scale and a minimum
+        self._blocks = _STACK_BYTES // (4 * format.groups * self._group_size)
+        self._memory = k.scratch(self._blocks * format.groups * self._group_size)
+
+    def along(self, tile: Pointer, blocks: Value) -> Iterator[None]:
+        """A loop that moves the stretch over a `tile` of so many `blocks`."""
+        k, format = self._k, self._format
+        size, steps = format.block_bytes * TILE_ROWS, format.block_size // GROUP
+        for first in k.loop(0, blocks, self._blocks):
+            count = (blocks - first).minimum(self._blocks)
+            for block in k.loop(0, count):
+                start = tile + (first + block) * size
+                for g in k.loop(0, format.groups):
+                    group = unpack(k, format, start, g.convert("trunc", I32))
+                    self._store(block * format.groups + g, group)
+            self._first_step, self._steps = first * steps, count * steps
+            self._next, self._fetched = tile + (first + count) * size, Variable(first * 0)
+            yield
+
+    def multiply(self, x_block: Callable[[Index, int], Pointer], outs: list[Pointer]) -> None:
+        """Add the stretch times each row to `outs`, which a tile's first stretch overwrites.
+
+        `x_block(step, row)` finds a Q8 block.
+        """
+        k, size = self._k, self._blocks * self._format.block_bytes * TILE_ROWS
+        sums = [Variable(k.zeros()) for _ in outs]
+        with k.when(self._first_step > 0):
+            for total, out in zip(sums, outs, strict=True):
+                total.value = out.load()
+        for step in k.loop(0, self._steps):
+            for line in (0, 64):  # the next stretch arrives meanwhile
+                self._next.prefetch(self._fetched.value + line)
+            self._fetched.value = (self._fetched.value + 128).minimum(size)
+            x_blocks = [x_block(self._first_step + step, row) for row in range(len(outs))]
+            add_step(k, self._format, self._load, step, x_blocks, sums)
+        for total, out in zip(sums, outs, strict=True):
+            out.store(0, total.value)
+
+    def _store(self, index: Value, group: Unpacked) -> None:
+        self._has_minimum = group.minimum is not None
+        codes = [word for plane in group.planes for word in plane]
+        for place, vector in enumerate([group.scale, group.minimum, *codes]):
+            if vector is not None:
+                self._memory.store(index * self._group_size + place * LANES, vector)
+
+    def _load(self, index: Index) -> Unpacked:
+        floats = self._memory + index * self._group_size
+        codes = Vectors(floats.view(torch.int32) + 2 * LANES, self._planes * self._words)
+        planes = [codes[start : start + self._words] for start in range(0, len(codes), self._words)]
+        return Unpacked(planes, floats.load(), floats.load(LANES) if self._has_minimum else None)
+
+
+@Kernel
+def matmul(
+    k: Builder,
+    weight: Pointer,
+    x_q8: Pointer,
+    out: Pointer,
+    tiles: Value,
+    blocks: Value,
+    panels: Value,
+    *,
+    type: GGMLQuantizationType,
+    panel_rows: int,
+) -> None:
+    """Takes the arguments of `packed.matmul`."""
+    format = FORMATS[type]
+    stretch = Stretch(k, format)
+    panel_bytes = blocks * (format.block_size // GROUP * panel_rows * Q8_BLOCK_BYTES)
+    for tile in k.loop(*k.share(tiles)):
+        for _ in stretch.along(weight + tile * blocks * (format.block_bytes * TILE_ROWS), blocks):
+            for panel in k.loop(0, panels):
+                rows = [panel * panel_rows + row for row in range(panel_rows)]
+                outs = [out + (row * tiles + tile) * TILE_ROWS for row in rows]
+                stretch.multiply(partial(in_panel, x_q8 + panel * panel_bytes, panel_rows), outs)
