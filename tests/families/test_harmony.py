@@ -173,7 +173,7 @@ ROUND = [
 def test_a_history_keeps_its_words_its_thought_and_every_call():
     chat = chat_of("harmony")
     assert text_for(chat, ROUND, TOOLS, thinking=True).endswith(
-        f"Weather?<|end|>{NEXT}<|channel|>commentary<|message|>Wait.{NEXT}{THOUGHT}"
+        f"Weather?<|end|>{NEXT}{THOUGHT}<|channel|>commentary<|message|>Wait.{NEXT}"
         f" to=functions.weather{OSLO}<|call|><|start|>tool<|message|>rain{NEXT}"
         f" to=functions.weather now<|message|>{{}}<|call|><|start|>tool<|message|>sun{NEXT}"
     )

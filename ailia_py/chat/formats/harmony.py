@@ -68,11 +68,20 @@ class Harmony(ReplyFormat):
         return one_call_a_turn(adapted) if self._shows_one_call else adapted, declarations
 
     def repair(self, text: str, thinking: bool) -> str:
-        text = text.replace(f"final{MESSAGE}{self._preamble}", f"commentary{MESSAGE}")
-        text = text.replace(self._preamble, "")
+        before, *preambles = text.split(f"{CHANNEL}final{MESSAGE}{self._preamble}")
+        text = "".join([before, *map(self._as_commentary, preambles)]).replace(self._preamble, "")
         if not thinking and text.endswith(_OPENING):  # no switch turns it off; an empty one does
             text += f"{CHANNEL}analysis{MESSAGE}{END}{_OPENING}"
         return text
+
+    def _as_commentary(self, text: str) -> str:
+        """`text` starts with the words before a call. The model wrote its thought before those."""
+        words, end, rest = text.partition(END + _OPENING)
+        commentary = f"{CHANNEL}commentary{MESSAGE}{words}{end}"
+        if not rest.startswith(self.thought[0]):
+            return commentary + rest
+        thought, end, rest = rest.partition(END + _OPENING)
+        return thought + end + commentary + rest
 
     def read_calls(self, reader: CallReader, tools: Sequence[Tool]) -> Reading[None]:
         """The header has named the function."""
