@@ -136,7 +136,7 @@ def test_triton_fused_products(tokens, activation, dtype):
     assert (ops.gate_values(*arguments) - wanted).norm() < limit * wanted.norm()
 
 
-@pytest.mark.parametrize(("tokens", "columns"), [(1, 1280), (3, 768), (18, 512)])
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 2304), (3, 768), (18, 512)])
 def test_triton_splits_are_joined_before_what_follows(tokens, columns, monkeypatch):
     change_settings(monkeypatch, PROGRAMS=64, WORDS=2, num_warps=1)
     make, limit = Operands(), tolerance(tokens)

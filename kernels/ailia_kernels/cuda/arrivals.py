@@ -14,6 +14,7 @@ from torch import Tensor
 from .launch import power_of_two
 
 _LEAST_COUNTERS = 1 << 14
+_LOADS_IN_FLIGHT = tl.constexpr(64)  # of one thread; each takes a register
 
 _stream = ContextVar("stream", default=0)
 
@@ -53,9 +54,15 @@ def arrives_last(counter, programs):
 
 
 @triton.jit
-def sum_of_splits(at, stride, inside, SPLITS: tl.constexpr):
-    """Other multiprocessors wrote these, so the loads bypass this one's cache."""
-    total = tl.load(at, inside, 0, cache_modifier=".cg")
-    for split in tl.range(1, SPLITS, loop_unroll_factor=max(1, min(SPLITS - 1, 16384 // at.numel))):
-        total += tl.load(at + split * stride, inside, 0, cache_modifier=".cg")
+def sum_of_splits(at, stride, inside, THREADS: tl.constexpr):
+    """Other multiprocessors wrote these, so the loads bypass this one's cache.
+
+    The number of splits is no constant, or each size of matrix would compile its own kernel.
+    """
+    AT_ONCE: tl.constexpr = max(1, min(8, _LOADS_IN_FLIGHT * THREADS // at.numel))
+    total, splits = tl.zeros(at.shape, tl.float32), tl.num_programs(1)
+    for first in range(0, splits, AT_ONCE):
+        for index in tl.static_range(AT_ONCE):
+            live = inside & (first + index < splits)
+            total += tl.load(at + (first + index) * stride, live, 0, cache_modifier=".cg")
     return total

@@ -59,7 +59,6 @@ def product_kernel(
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,  # the types; of a missing matrix, A
     ACTIVATION: tl.constexpr,  # without `factors`, the product with b takes their place
     TOKENS: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr,
-    SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,  # the rows as a power of two, with a last norm, which is for one token
     METHOD: tl.constexpr,  # the file that multiplies: "matvec", "exact_matmul" or "matmul"
     WORDS: tl.constexpr,  # see `matvec.py`
@@ -97,11 +96,11 @@ def product_kernel(
     inside = (token < tokens) & (row < rows)
     if partial is not None:
         width = tl.num_programs(0) // token_blocks * ROWS
-        size = tokens * width
+        splits, size = tl.num_programs(1), tokens * width
         at = partial + token * width + tl.program_id(0) // token_blocks * ROWS + row % ROWS
         # The terms are the product, then the second product and the squares where they are used.
         GATED: tl.constexpr = b is not None and out_b is None
-        up_at, squares_at = at + SPLITS * size, at + (1 + GATED) * SPLITS * size
+        up_at, squares_at = at + splits * size, at + (1 + GATED) * splits * size
         own = tl.program_id(1) * size
         tl.store(at + own, y, inside)
         if GATED:
@@ -110,20 +109,20 @@ def product_kernel(
             tl.store(squares_at + own, squares, inside)
 
         if last_eps is not None:  # the last of all programs has the whole row
-            if arrives_last(arrivals, tl.num_programs(0) * SPLITS):
+            if arrives_last(arrivals, tl.num_programs(0) * splits):
                 each = tl.arange(0, WIDTH)[None, :]
-                total = sum_of_splits(partial + each, size, each < rows, SPLITS)
+                total = sum_of_splits(partial + each, size, each < rows, THREADS)
                 store_normed(
                     out, total, last_gain, last_eps, residual, scale, each, each, each < rows, rows
                 )
             return
-        if not arrives_last(arrivals + tl.program_id(0), SPLITS):
+        if not arrives_last(arrivals + tl.program_id(0), splits):
             return
-        y = sum_of_splits(at, size, inside, SPLITS)
+        y = sum_of_splits(at, size, inside, THREADS)
         if GATED:
-            up = sum_of_splits(up_at, size, inside, SPLITS)
+            up = sum_of_splits(up_at, size, inside, THREADS)
         if eps is not None:
-            squares = sum_of_splits(squares_at, size, inside, SPLITS)
+            squares = sum_of_splits(squares_at, size, inside, THREADS)
 
     if eps is not None:  # a norm's factor is the same for a whole row, so it can follow the product
         factor = tl.rsqrt(squares / columns + eps)

@@ -208,7 +208,6 @@ def _multiply(
         grids_for(types, x.device),
         *three(types, types[0]),
         ACTIVATION=activation,
-        SPLITS=splits,
         WIDTH=0 if last_norm is None else power_of_two(rows[0]),
         **chosen,
     )
