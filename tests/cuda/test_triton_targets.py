@@ -1,7 +1,9 @@
 """The kernels, compiled for each kind of card. `pytest -s` prints what they need and cost."""
 
 import math
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ if torch.version.cuda is None:
 import seeded_models
 import seeded_moe
 
-from ailia_kernels import Norm, Packed, ops, targets
+from ailia_kernels import Norm, Packed, cuda, ops, targets
 from ailia_kernels.cuda import expert_kernels, recurrence
 from ailia_kernels.targets import Target
 from ailia_py.engine.cache import PagedCache, budget
@@ -25,6 +27,7 @@ from support.fake_cuda import build, fake_file, fake_gpu, variants
 
 ARCHES = [75, 80, 89, 90, 100, 120, "gfx942", "gfx1100"]
 E2B = seeded_models.SHAPES["E2B"]
+KERNEL = re.compile(r"@triton\.jit.*\ndef (\w+_kernel)\(")
 SLOW = pytest.mark.slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
@@ -116,41 +119,56 @@ LAYOUTS = {
     "qwen35": lambda: seeded_models.qwen35_layout(depth=4, vocabulary=512),
 }
 OWN_KERNELS = expert_kernels.__name__, recurrence.__name__  # the rest are like Gemma's
-STEPS = {"gemma4": (1, 4, 16, 64, 512), "experts": (1, 16, 512), "qwen35": (1, 512)}
+STEPS = {"gemma4": (1, 4, 16, 64, 512), "experts": (1, 64, 512), "qwen35": (1, 512)}
+MOST_DECODED = 64
 
 
-def launches(arch, family):
-    """Those of each step, by its tokens. Up to 64 are decoded, and all need logits."""
+def traces(arch, family):
+    """That of each step, by its tokens. A step that decodes needs all its logits."""
     found = {}
     with pytest.MonkeyPatch.context() as patch, fake_gpu(patch, arch) as trace:
         patch.setattr(budget, "_free_memory", lambda device: 1 << 40)
         model = read_model(fake_file(LAYOUTS[family]()), "cuda")
         runner = Runner(model, PagedCache(model, 4096, memory=1 << 30))
         for tokens in STEPS[family]:
-            traced, wanted = trace(), tokens if tokens <= 64 else 1
-            logits, _ = runner.run([Chunk(0, [5] * tokens, wanted)], may_replay=False)
-            ops.sample(logits, torch.empty(len(logits), 5, dtype=torch.float64, device="cuda"))
-            found[tokens] = traced.launches
+            wanted = tokens if tokens <= MOST_DECODED else 1
+            with trace() as found[tokens]:
+                logits, _ = runner.run([Chunk(0, [5] * tokens, wanted)], may_replay=False)
+                ops.sample(logits, torch.empty(wanted, 5, dtype=torch.float64, device="cuda"))
     return found
 
 
+def distinct_launches(arch):
+    """Each variant of a kernel once, with the tokens of the smallest step that needs it."""
+    found = {}
+    for family in LAYOUTS:
+        for tokens, trace in traces(arch, family).items():
+            for launch in trace.launches:
+                if family == "gemma4" or launch.kernel.__module__ in OWN_KERNELS:
+                    [(key, variant)] = variants([launch], arch).items()
+                    found.setdefault(key, (tokens, launch, variant))
+    return list(found.values())
+
+
+def kernel_names():
+    sources = Path(cuda.__file__).parent.glob("*.py")
+    return {name for path in sources for name in KERNEL.findall(path.read_text("utf-8"))}
+
+
 @SLOW
-@pytest.mark.parametrize("family", LAYOUTS)
 @pytest.mark.parametrize("arch", ARCHES)
-def test_triton_kernels_compile_and_those_that_decode_do_not_spill(arch, family):
-    faults, seen = [], set()
-    for tokens, step in launches(arch, family).items():
-        for launch in step:
-            [(key, variant)] = variants([launch], arch).items()
-            if key in seen or (family != "gemma4" and launch.kernel.__module__ not in OWN_KERNELS):
-                continue
-            seen.add(key)
-            kernel, name = build(variant), launch.kernel.__name__
-            line = f"{arch}, {tokens} tokens, {name} {launch.options}: {kernel.registers} registers"
-            print(line := f"{line}, {kernel.spilled} bytes spilled, {kernel.shared} shared")
-            if kernel.shared > Target(arch).shared_memory or (kernel.spilled and tokens <= 64):
-                faults.append(line)
-    assert seen and not faults, "\n".join(faults)
+def test_triton_kernels_compile_and_those_that_decode_do_not_spill(arch):
+    faults, names, target = [], set(), Target(arch)
+    for tokens, launch, variant in distinct_launches(arch):
+        kernel, name = build(variant), launch.kernel.__name__
+        names.add(name)
+        types = "+".join(each for each in launch.arguments if isinstance(each, str))
+        line = f"{arch}, {tokens} tokens, {name} {types} {launch.options}: {kernel.registers}"
+        print(line := f"{line} registers, {kernel.spilled} bytes spilled, {kernel.shared} shared")
+        if kernel.shared > target.shared_memory or (kernel.spilled and tokens <= MOST_DECODED):
+            faults.append(line)
+    assert not faults, "\n".join(faults)
+    assert kernel_names() - names == ({"expand_kernel"} if target.has_bfloat16 else set())
 
 
 @pytest.mark.parametrize("arch", [75, "gfx942"])
