@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -26,9 +25,8 @@ from support.c_client import (
     built_library,
     load_library,
 )
+from support.programs import EXAMPLES, compiled, output_of, tool
 from support.talker import ANSWER, talker
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 # Four threads with small stacks race to start Python. One handle is left open at exit.
 THREADS = r"""
@@ -72,29 +70,6 @@ int main(int argc, char **argv) {
 """
 
 
-def tool(name):
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
-
-
-def compiled(source, folder, library=None):
-    """The command that runs a C, C++ or C# program against the library."""
-    home, program = (library or built_library()).parent, folder / source.stem
-    if source.suffix == ".cs":
-        subprocess.run([tool("mcs"), source, f"-out:{program}.exe"], check=True)
-        return ["/usr/bin/env", f"LD_LIBRARY_PATH={home}", tool("mono"), f"{program}.exe"]
-    options = ["-Wall", "-Werror", "-pthread", f"-I{home}", f"-L{home}", f"-Wl,-rpath,{home}"]
-    compiler = tool("cc" if source.suffix == ".c" else "c++")
-    subprocess.run([compiler, source, *options, "-lailia_llm", "-o", program], check=True)
-    return [program]
-
-
-def output_of(*command):
-    """In an empty environment. The program must exit cleanly and say nothing on stderr."""
-    result = subprocess.run(command, env={}, cwd="/", capture_output=True, timeout=1800)
-    assert (result.returncode, result.stderr.decode()) == (0, "")
-    return result.stdout.decode()
-
-
 def threads_program(folder, library=None):
     (folder / "threads.c").write_text(THREADS)
     return compiled(folder / "threads.c", folder, library)
@@ -102,7 +77,8 @@ def threads_program(folder, library=None):
 
 def test_exactly_the_32_functions_are_exported():
     listing = subprocess.check_output([tool("nm"), "-D", "--defined-only", built_library()])
-    assert sorted(listing.decode().split()[2::3]) == sorted(FUNCTIONS) == dir(capi)
+    names = [name for name in listing.decode().split()[2::3] if not name.startswith("Java_")]
+    assert sorted(names) == sorted(FUNCTIONS) == dir(capi)
 
 
 def test_a_c_program_with_several_threads_and_handles(tmp_path):

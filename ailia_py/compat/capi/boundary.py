@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_uint, c_void_p, cast, string_at
 from functools import partial
 from typing import Any
 
 from ailia_py.compat.capi import operations
+from ailia_py.compat.capi.computing import hand_over
 from ailia_py.compat.capi.handles import destroy, error_detail, find_handle
 from ailia_py.compat.capi.memory import read_text, read_wide_text
 from ailia_py.compat.capi.signatures import HANDLE, Parameter, Signature
@@ -28,10 +28,6 @@ _POINTERS: dict[str, Any] = {
 _PROMPTS = ("SetPrompt", "SetMultimodalPrompt")
 _LASTING = ("Open", *_PROMPTS, "Generate")
 
-# OpenMP keeps a team of threads for each thread that computes, and a second team slows both
-# severalfold. So calls from any thread but Python's main one are handed to this one.
-_computing_thread = ThreadPoolExecutor(1, "ailia-llm")
-
 
 def entry_point(signature: Signature) -> Callable[..., int | None]:
     """The function, taking each pointer as an address. It raises nothing."""
@@ -48,23 +44,12 @@ def entry_point(signature: Signature) -> Callable[..., int | None]:
             if only_reads or threading.get_ident() == main_thread.ident:
                 run(*arguments)
             else:
-                _hand_over(partial(run, *arguments))
+                hand_over(partial(run, *arguments))
         except BaseException as error:
             status = error.code if isinstance(error, AiliaLLMError) else status_of(error)
         return int(status)
 
     return enter
-
-
-def _hand_over(call: Callable[[], None]) -> None:
-    try:
-        wait = _computing_thread.submit(call).result
-    except RuntimeError as error:
-        if "shutdown" not in str(error):
-            raise
-        call()  # executors stop when Python's main thread ends, though other threads go on
-    else:
-        wait()
 
 
 def _run(signature: Signature, *arguments: Any) -> None:

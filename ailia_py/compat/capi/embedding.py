@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from string import Template
 
+from ailia_py.compat.capi.exiting import EXITING
 from ailia_py.compat.capi.signatures import SIGNATURES, Signature
 
 __all__ = ["source"]
@@ -21,11 +22,14 @@ _SOURCE = Template(r"""
 #include <unistd.h>
 #include "ailia_llm.h"
 
-static void *functions[$count];
+enum { HALT = $count };
+static void *functions[HALT + 1];
 static _Atomic int connected, failure;
 static char problem[2048];
 static sem_t started;
 
+static int start(void);
+$exiting
 static void fail(int status, const char *cause) {
     snprintf(problem, sizeof problem, "ailia-py could not start in %s: %s", $executable, cause);
     failure = status;
@@ -74,10 +78,7 @@ static void start_python(void) {
         fail(AILIA_LLM_STATUS_OTHER_ERROR, status.err_msg ? status.err_msg : "Python exited");
         return;
     }
-    /* Importing `signal` takes an unhandled SIGINT, and Ctrl-C would no longer end the host. */
-    PyRun_SimpleString("import signal\n"
-                       "if signal.getsignal(signal.SIGINT) is signal.default_int_handler:\n"
-                       "    signal.signal(signal.SIGINT, signal.SIG_DFL)");
+    PyRun_SimpleString($prepare);
     PyEval_SaveThread();
     connect_to_capi();
 }
@@ -86,6 +87,7 @@ static void start_python(void) {
 static void *python_main_thread(void *unused) {
     start_python();
     sem_post(&started);
+    keep_handler_first();
     for (;;)
         pause();
     return unused;
@@ -115,7 +117,20 @@ static int start(void) {
     return failure;
 }
 
+static const char *cause(void) {
+    return exiting ? "the process is exiting" : problem;
+}
+
 $exports
+""")
+
+# For a Python that the library has started. Importing `signal` takes an unhandled SIGINT, and
+# Ctrl-C would no longer end the host.
+_PREPARE = Template("""
+import signal, sys
+sys.path[:] = dict.fromkeys($folders + sys.path)
+if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 """)
 
 _CONNECT = Template("""
@@ -123,7 +138,9 @@ try:
     import ctypes, sys
     sys.path += [folder for folder in $folders if folder not in sys.path]
     from ailia_py.compat import capi
-    table = b"".join(bytes(ctypes.cast(getattr(capi, name), ctypes.c_void_p)) for name in $names)
+    from ailia_py.compat.capi.computing import halt
+    functions = [*(getattr(capi, name) for name in $names), halt]
+    table = b"".join(bytes(ctypes.cast(function, ctypes.c_void_p)) for function in functions)
 except Exception as error:
     problem = repr(error).encode(errors="replace")
 """)
@@ -135,6 +152,8 @@ def source(libpython: Path) -> str:
     connect = _CONNECT.substitute(folders=ascii(folders), names=[each.name for each in SIGNATURES])
     return _SOURCE.substitute(
         count=len(SIGNATURES),
+        exiting=EXITING,
+        prepare=_c_string(_PREPARE.substitute(folders=ascii(folders))),
         connect=_c_string(connect),
         libpython=_c_string(libpython),
         executable=_c_string(sys.executable),
@@ -151,8 +170,10 @@ def _export(index: int, signature: Signature) -> str:
     arguments = ", ".join(parameter.name for parameter in signature.parameters)
     call = f"((__typeof__(&{signature.name}))functions[{index}])({arguments})"
     body = {
-        "void ": f"if (!start()) {call};",
-        "int ": f"int status = start(); return status ? status : {call};",
-        "const char *": f"return start() ? problem : {call};",
+        "void ": f"if (!enter()) {call}; leave(0);",
+        "int ": f"int status = enter(); return leave(status ? status : {call});",
+        "const char *": f"const char *text = enter() ? cause() : {call}; leave(0); return text;",
     }[signature.result]
+    if signature.operation == "Generate":  # also where the call never reaches Python
+        body = f"if (done) *done = 0; {body}"
     return f"{signature.prototype} {{ {body} }}"
