@@ -83,7 +83,7 @@ class AiliaLLM:
 
     def set_num_threads(self, n_threads: int) -> None:
         """Before `open`: compute on `n_threads` CPU threads; 0 is automatic."""
-        _check_range("n_threads", n_threads, 0, 2**31 - 1)
+        check_range("n_threads", n_threads, 0, 2**31 - 1)
         with self._call() as session:
             session.set_threads(n_threads)
 
@@ -106,7 +106,7 @@ class AiliaLLM:
 
     def open_mtp_model(self, model_path: FilePath, n_draft: int) -> None:
         """Before a prompt: let the assistant at `model_path` draft `n_draft` tokens a step."""
-        _check_range("n_draft", n_draft, 1, 2**32 - 1)
+        check_range("n_draft", n_draft, 1, 2**32 - 1)
         with self._call(lasting=True) as session:
             session.open_assistant(model_path, n_draft)
 
@@ -118,7 +118,7 @@ class AiliaLLM:
         `image_tokens` sizes every image to at most that many embeddings.
         """
         if image_tokens is not None:
-            _check_range("image_tokens", image_tokens, 1, 2**31 - 1)
+            check_range("image_tokens", image_tokens, 1, 2**31 - 1)
         with self._call(lasting=True) as session:
             session.open_projector(mmproj_path, image_tokens)
 
@@ -254,7 +254,7 @@ class AiliaLLM:
             self._context_full = True
 
 
-def _check_range(name: str, value: object, lowest: int, highest: int) -> None:
+def check_range(name: str, value: object, lowest: int, highest: int) -> None:
     if not isinstance(value, int) or not lowest <= value <= highest:
         raise ValueError(f"{name} must be an int from {lowest} to {highest}, not {value!r}")
 
