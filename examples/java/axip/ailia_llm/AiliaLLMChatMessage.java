@@ -1,0 +1,3 @@
+package axip.ailia_llm;
+
+public record AiliaLLMChatMessage(String role, String content) {}

@@ -1,0 +1,3 @@
+package axip.ailia_llm;
+
+public record AiliaLLMMultimodalChatMessage(String role, String content, AiliaLLMMediaData[] mediaData) {}
