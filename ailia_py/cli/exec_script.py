@@ -1,37 +1,130 @@
 """`ailia-py exec`."""
 
-import atexit
+import ctypes
 import os
 import runpy
+import shlex
 import shutil
+import signal
 import sys
-import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from ailia_py.compat.drop_in import install_drop_in
-from ailia_py.errors import FileAccessError
+from ailia_py import compat
+from ailia_py.compat.bundled import bundled_copies
+from ailia_py.compat.capi.library import cached_library, jni_include
+from ailia_py.compat.drop_in import STRICT_VARIABLE, install_drop_in
+from ailia_py.errors import AiliaError, FileAccessError, StateError, UnsupportedError
 
 __all__ = ["SETTINGS", "command"]
 
-SETTINGS = {"context_settings": {"allow_interspersed_args": False}}  # options after it are its own
+# Options after the command are its own, and those in its place, such as -m, are Python's.
+SETTINGS = {"context_settings": {"allow_interspersed_args": False, "ignore_unknown_options": True}}
 
-_FOR_CHILDREN = "import sys, ailia_py\ndel sys.modules[__name__]\nailia_py.install_drop_in()\n"
+_SERVED = Path(compat.__file__).with_name("served")
+_LIBRARY_PATH = "-Djava.library.path="
 
 
 def command(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT.py")],
+    script: Annotated[str, typer.Argument(metavar="COMMAND")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...")] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="In Python, fail where the vendor's binding would.")
+    ] = False,
 ) -> None:
-    """Run a Python script with `import ailia_llm` served by ailia-py, and exit with its status."""
-    if not Path(script).is_file():
-        raise FileAccessError(f"cannot run '{script}': there is no such file")
+    """Run a command with ailia-py in place of the vendor's library, and exit with its status.
+
+    The command is a Python script, `-m MODULE`, or any program: `java`, `mono`, `dart`, a binary.
+    """
+    arguments = arguments or []
+    if script.startswith("-") and not Path(script).is_file():
+        script, arguments = sys.executable, [script, *arguments]
+    is_script = Path(script).is_file() and _is_python_source(Path(script))
+    program = Path(script) if is_script else _find(script)
+    is_python = is_script or program.name.startswith("python") or _is_python_source(program)
+    library = _serve_library(needed=not is_python)
+    _prepend("PYTHONPATH", _SERVED)
+    if strict:
+        os.environ[STRICT_VARIABLE] = "1"
+    if is_script:
+        if library:  # this process has read LD_LIBRARY_PATH already, but finds what is loaded
+            ctypes.CDLL(str(library))
+        _run_script(script, arguments)
+        return
+    if library:
+        _refuse_bundled(program, arguments, library)
+        if program.name == "java":
+            arguments = _for_java(arguments, library)
+    _become(program, [script, *arguments])
+
+
+def _is_python_source(path: Path) -> bool:
+    if path.suffix == ".py":
+        return True
+    with path.open("rb") as file:
+        start = file.read(256)
+    return b"python" in start.splitlines()[0] if start.startswith(b"#!") else b"\0" not in start
+
+
+def _find(name: str) -> Path:
+    if found := shutil.which(name) or shutil.which(f"./{name}"):
+        return Path(found).absolute()
+    cause = "it is not executable" if Path(name).is_file() else "there is no such file or command"
+    raise FileAccessError(f"cannot run '{name}': {cause}")
+
+
+def _serve_library(needed: bool) -> Path | None:
+    """Put the library where loaders, linkers and compilers look. Python can do without it."""
+    try:
+        library = cached_library()
+        if {":", ";"} & set(str(library)):
+            raise UnsupportedError(f"'{library}' cannot be on a search path; set AILIA_PY_CACHE")
+    except AiliaError:
+        if needed:
+            raise
+        return None
+    for variable in "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH":
+        _prepend(variable, library.parent)
+    return library
+
+
+def _prepend(variable: str, folder: Path) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+
+def _refuse_bundled(program: Path, arguments: list[str], library: Path) -> None:
+    if copies := [str(path) for path in bundled_copies(program, arguments)]:
+        mend = "; ".join(shlex.join(["ln", "-sfb", str(library), path]) for path in copies)
+        raise StateError(
+            f"{program.name} would load '{copies[0]}' ahead of our library. Replace it: {mend}"
+        )
+
+
+def _for_java(arguments: list[str], library: Path) -> list[str]:
+    """A `java.library.path` of the command's own hides `LD_LIBRARY_PATH`."""
+    if not jni_include():
+        raise UnsupportedError(
+            "Java's entry points need a JDK to build; install one, or set JAVA_HOME"
+        )
+    return [
+        f"{each}:{library.parent}" if each.startswith(_LIBRARY_PATH) else each for each in arguments
+    ]
+
+
+def _become(program: Path, words: list[str]) -> NoReturn:
+    """Replace this process, so that the command has its signals, streams and status."""
+    for name in {"SIGPIPE", "SIGXFSZ"}.intersection(dir(signal)):  # Python ignores these
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    os.execv(program, words)
+
+
+def _run_script(script: str, arguments: list[str]) -> None:
+    """In this process, where the drop-in wins even over an `ailia_llm` beside the script."""
     install_drop_in()
-    _serve_child_processes()
-    sys.argv = [script, *(arguments or ())]
-    sys.path.insert(0, str(Path(script).resolve().parent))
+    sys.argv = [script, *arguments]
+    sys.path[:0] = str(Path(script).resolve().parent), str(_SERVED)
     try:
         runpy.run_path(script, run_name="__main__")
     except Exception as error:
@@ -41,17 +134,3 @@ def command(
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         raise typer.Exit(1) from None
-
-
-def _serve_child_processes() -> None:
-    """Python processes that the script starts, such as multiprocessing's, import it anew."""
-    folder = tempfile.mkdtemp(prefix="ailia-py-exec-")
-
-    @atexit.register
-    def remove(owner: int = os.getpid()) -> None:
-        if os.getpid() == owner:  # a forked child must not remove it
-            shutil.rmtree(folder, ignore_errors=True)
-
-    Path(folder, "ailia_llm.py").write_text(_FOR_CHILDREN)
-    sys.path.insert(0, folder)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))

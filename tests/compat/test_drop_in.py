@@ -1,10 +1,8 @@
-import os
 import runpy
 import subprocess
 import sys
 import types
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,20 +11,14 @@ import soundfile
 import ailia_py
 from ailia_py.cli import execute
 from ailia_py.errors import StateError
+from support.programs import EXAMPLES, run_exec
 from support.talker import ANSWER, talker
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture(autouse=True)
 def no_drop_in_afterwards():
     yield
     sys.modules.pop("ailia_llm", None)
-
-
-def run(*arguments, **options):
-    command = [sys.executable, "-c", "from ailia_py.cli import main; main()", "exec", *arguments]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", **options)
 
 
 def test_one_call_serves_the_import():
@@ -68,7 +60,7 @@ def test_exec_runs_a_script_as_python_would(tmp_path):
     (tmp_path / "sibling.py").write_text("STATUS = 7")
     (temporary := tmp_path / "temporary").mkdir()
     arguments = ["--help", "-m", "a b", "--", "-x"]
-    result = run(script, *arguments, input="typed", env=os.environ | {"TMPDIR": str(temporary)})
+    result = run_exec(script, *arguments, input="typed", TMPDIR=temporary)
     assert (result.returncode, result.stdout, result.stderr) == (7, f"8 4 {arguments} typed\n", "")
     assert list(temporary.iterdir()) == []
 
@@ -77,7 +69,7 @@ def test_exec_runs_a_script_as_python_would(tmp_path):
 def test_exec_shows_a_failure_as_python_would(tmp_path, source):
     (script := tmp_path / "script.py").write_text(source)
     (tmp_path / "ailia_llm.py").write_text("")
-    ours = run(script)
+    ours = run_exec(script)
     python = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert (ours.returncode, ours.stderr) == (python.returncode, python.stderr)
 
@@ -85,7 +77,7 @@ def test_exec_shows_a_failure_as_python_would(tmp_path, source):
 def test_exec_serves_the_import_ahead_of_a_copy_beside_the_script(tmp_path):
     (tmp_path / "ailia_llm.py").write_text("AILIA_LLM_STATUS_BROKEN = 0")
     (tmp_path / "main.py").write_text("import ailia_llm; exit(-ailia_llm.AILIA_LLM_STATUS_BROKEN)")
-    assert run("main.py", cwd=tmp_path).returncode == 4
+    assert run_exec("main.py", cwd=tmp_path).returncode == 4
 
 
 def test_exec_names_a_missing_script(capsys):
@@ -112,6 +104,6 @@ def test_the_python_examples(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_real_tool_round(smollm_large):
-    call, answer = run(EXAMPLES / "tool_round.py", smollm_large).stdout.split("\n", 1)
+    call, answer = run_exec(EXAMPLES / "tool_round.py", smollm_large).stdout.split("\n", 1)
     assert call == "lookup_stock({'sku': 'DEMO-1'}) = 12"
     assert "12" in answer
