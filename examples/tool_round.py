@@ -2,6 +2,10 @@
 
 ailia-py convert HuggingFaceTB/SmolLM2-1.7B-Instruct -o smollm2.gguf
 ailia-py exec examples/tool_round.py smollm2.gguf
+
+It asks again if memory runs out. With the script it needs no model:
+
+AILIA_PY_SCRIPT=examples/tool_round.jsonl ailia-py exec --strict examples/tool_round.py MODEL.gguf
 """
 
 import json
@@ -9,6 +13,7 @@ import sys
 
 import ailia_llm
 
+MEMORY_INSUFFICIENT = -5  # the vendor's package does not name this status
 STOCK = {"DEMO-1": 12}
 LOOKUP_STOCK = {
     "name": "lookup_stock",
@@ -25,15 +30,25 @@ def lookup_stock(sku: str) -> int:
     return STOCK.get(sku, 0)
 
 
+def ask(model: ailia_llm.AiliaLLM, history: list[dict], retry: bool = True) -> dict:
+    try:
+        for _delta in model.generate_json(history, temp=0):
+            pass
+    except ailia_llm.AiliaLLMError as error:
+        if error.code != MEMORY_INSUFFICIENT or not retry:
+            raise
+        print(f"Asking again after: {model.get_error_detail()} (status {error.code})")
+        return ask(model, history, retry=False)
+    return model.get_response_json()
+
+
 def main(model_path: str) -> None:
     model = ailia_llm.AiliaLLM()
     model.open(model_path, n_ctx=4096)
     model.set_tools([{"type": "function", "function": LOOKUP_STOCK}])
     history = [{"role": "user", "content": "How many DEMO-1 items are in stock?"}]
     for _ in range(4):
-        for _delta in model.generate_json(history, temp=0):
-            pass
-        reply = model.get_response_json()
+        reply = ask(model, history)
         history.append(reply)
         if "tool_calls" not in reply:
             print(reply["content"])

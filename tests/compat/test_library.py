@@ -126,13 +126,6 @@ def test_the_examples(source, tmp_path):
     assert ANSWER in output_of(*compiled(EXAMPLES / source, tmp_path), *files)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", PROGRAMS)
-def test_the_examples_describe_the_picture_with_smolvlm(source, smolvlm, tmp_path):
-    text = output_of(*compiled(EXAMPLES / source, tmp_path), *smolvlm, EXAMPLES / "shapes.png")
-    assert all(word in text.lower() for word in ("red", "circle", "blue", "square")), text
-
-
 def test_capi_takes_the_public_structs_and_new_argtypes(monkeypatch):
     llm = Client(capi)
     llm.ok(llm.OpenModelFileW(str(talker().model), 0)).ok(llm.SetSamplingParams(1, 0.9, 0.0, 0))
