@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from ailia_kernels import FORMATS
-from ailia_kernels.reference import FLOAT_TYPES
-from ailia_loaders.gguf.file import GGUFFile, TensorInfo
+from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import AiliaError
 from ailia_py.models import ARCHITECTURES, read_config
 from ailia_py.models.config import Hyperparameters
 from ailia_py.models.dry_run import DryRun
+from ailia_py.models.footprint import held_bytes
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.state import RecurrentState
 from ailia_py.projectors import Projector
@@ -38,9 +37,10 @@ def assess(file: GGUFFile) -> Assessment:
     # A model may leave some tensors unread. Any other file is counted whole.
     used = weights.used if found.context_length else set(file.tensors.values())
     held = used - weights.mapped
-    values = sum(math.prod(tensor.shape) for tensor in held)
-    packed = sum(map(_packed_bytes, held))
-    found.weight_bytes = {"packed": packed, "bfloat16": 2 * values, "float32": 4 * values}
+    found.weight_bytes = {
+        mode: sum(held_bytes(tensor, mode) for tensor in held)
+        for mode in ("packed", "bfloat16", "float32")
+    }
     found.mapped_bytes = sum(tensor.n_bytes for tensor in weights.mapped)
     return found
 
@@ -73,9 +73,3 @@ def _dry_run(weights: DryRun, found: Assessment) -> None:
             for s in config.layer_states().values()
             if isinstance(s, RecurrentState)
         )
-
-
-def _packed_bytes(tensor: TensorInfo) -> int:
-    """Types that have no kernel are held as bfloat16."""
-    kept = tensor.type in FORMATS or tensor.type in FLOAT_TYPES
-    return tensor.n_bytes if kept else 2 * math.prod(tensor.shape)

@@ -61,7 +61,8 @@ class ModelOptions:
         _model(metavar="SOURCE", help="The projector, unless one comes with the model's source."),
     ] = None
     device: Annotated[
-        str | None, _model(help="cpu, cuda or cuda:N. By default CUDA, where it is present.")
+        str | None,
+        _model(help="cpu, cuda, cuda:N or cuda:0,cuda:1. By default, any GPUs that work."),
     ] = None
     weights: Annotated[
         Literal["packed", "float32", "bfloat16"], _model(help="How weights are held in memory.")
@@ -106,6 +107,22 @@ class ModelOptions:
             metavar="SIZE", help="The KV cache's budget, such as 4GB. By default, from free memory."
         ),
     ] = None
+    gpu_layers: Annotated[
+        str | None,
+        _model(
+            "--gpu-layers",
+            "--n-gpu-layers",
+            "-ngl",
+            metavar="N",
+            help="Layers on the GPUs: a count, all, or auto for as many as fit.",
+        ),
+    ] = None
+    cpu_moe: Annotated[bool, _model("--cpu-moe", "-cmoe", help="Keep all experts on the CPU.")] = (
+        False
+    )
+    n_cpu_moe: Annotated[
+        int, _model("--n-cpu-moe", "-ncmoe", min=0, help="The same, for so many layers.")
+    ] = 0
 
     min_p: Annotated[
         float, _sampling(min=0, max=1, help="Drop tokens below this share of the top chance.")
@@ -150,7 +167,14 @@ class ModelOptions:
         """The decoder alone, with its adapter."""
         from ailia_py.models import load_model
 
-        model = load_model(self.model, self.device, self.weights)
+        model = load_model(
+            self.model,
+            self.device,
+            self.weights,
+            gpu_layers=self.gpu_layers,
+            cpu_moe=self.cpu_moe or self.n_cpu_moe,
+            n_ctx=self.n_ctx,
+        )
         if self.lora is not None:
             from ailia_py.research import load_lora
 
@@ -191,7 +215,11 @@ class ModelOptions:
         if engine.projector is not None:
             return
         if source := self.mmproj or find_projector(self.model, check_loadable):
-            engine.projector = load_projector(source, self.device, self.weights, self.image_tokens)
+            device = engine.model.device if engine.model.device.type == "cuda" else self.device
+            or_cpu = self.device is None or self.gpu_layers is not None
+            engine.projector = load_projector(
+                source, device, self.weights, self.image_tokens, or_cpu=or_cpu
+            )
 
     def require_projector(self, engine: "Engine") -> "Projector":
         self.open_projector(engine)

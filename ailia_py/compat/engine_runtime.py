@@ -22,7 +22,9 @@ __all__ = ["EngineRuntime"]
 class EngineRuntime:
     def __init__(self, settings: ModelSettings) -> None:
         self.engine = Engine(
-            read_model(GGUFFile(settings.path), settings.device, settings.weights),
+            read_model(
+                GGUFFile(settings.path), settings.device, settings.weights, n_ctx=settings.n_ctx
+            ),
             n_ctx=settings.n_ctx,
             threads=settings.threads,
             chat_template=settings.chat_template,

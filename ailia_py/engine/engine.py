@@ -60,7 +60,7 @@ class Engine:
         if threads < 0 or chunk < 1:
             raise InvalidInputError("threads must not be negative, and chunk must be positive")
         self.model = model
-        self._lock = device_lock(model.device)
+        self._lock = device_lock(*model.devices)
         self.chat = ChatFormat(model.tokenizer, chat_template)
         self.threads = min(threads, usable_cores()) or default_threads()
         self.parallel = parallel

@@ -146,7 +146,8 @@ class Scheduler:
             self.cache.prefixes.discard()
             self._start_afresh()
             self._fingerprints = fingerprints
-        return found[0].hooked, all(each.fusable for each in found)
+        # A capture holds one device's work.
+        return found[0].hooked, all(each.fusable for each in found) and not self.cache.is_split
 
     def _run(self, plan: list[_Planned], may_replay: bool) -> None:
         logits, hidden = self.runner.run([each.chunk for each in plan], may_replay)

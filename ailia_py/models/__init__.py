@@ -1,6 +1,7 @@
 """Decoders as plain modules, one file to an architecture."""
 
 import os
+from collections.abc import Mapping
 
 import torch
 
@@ -11,6 +12,7 @@ from ailia_py.errors import BrokenFileError, UnsupportedError
 from .config import Config, Hyperparameters
 from .decoder import Decoder
 from .dry_run import DryRun
+from .footprint import Footprint
 from .gemma2 import Gemma2
 from .gemma3 import Gemma3
 from .gemma3n import Gemma3n
@@ -20,8 +22,8 @@ from .granite import Granite
 from .lfm2 import Lfm2
 from .llama import Llama
 from .mistral3 import Mistral3
+from .offload import GpuLayers, build_offloaded, parse_gpu_layers
 from .phi3 import Phi3
-from .placement import build_on
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
 from .qwen3moe import Qwen3Moe
@@ -29,8 +31,8 @@ from .qwen3vl import Qwen3VL, Qwen3VLMoe
 from .qwen35 import Qwen35
 from .qwen35moe import Qwen35Moe
 from .smollm3 import SmolLm3
-from .step import FIRST_CAPACITY, ForwardContext, Step
-from .weights import WeightMode, Weights, pick_device
+from .step import ForwardContext, Step
+from .weights import WeightMode, Weights
 
 __all__ = [
     "ARCHITECTURES",
@@ -93,30 +95,46 @@ def check_loadable(file: GGUFFile) -> None:
 
 
 def read_model(
-    file: GGUFFile, device: str | torch.device | None = None, weights: WeightMode = "packed"
+    file: GGUFFile,
+    device: str | torch.device | None = None,
+    weights: WeightMode = "packed",
+    *,
+    gpu_layers: GpuLayers | None = None,
+    cpu_moe: int = 0,
+    n_ctx: int = 0,
 ) -> Decoder:
-    """Load the model in an open `file`. `device` and `weights` are as for `load_model`."""
+    """Load the model in an open `file`. The other arguments are as for `load_model`."""
     architecture = _architecture(file)
 
-    def build(place: torch.device) -> Decoder:
-        return architecture(Hyperparameters(file), Weights(file, weights, place)).eval()
+    def build(home: torch.device, device_map: Mapping[str, torch.device]) -> Decoder:
+        view = Weights(file, weights, home, device_map=device_map)
+        return architecture(Hyperparameters(file), view).eval()
 
-    config = read_config(file)
-    values = config.cached_values_per_token * min(FIRST_CAPACITY, config.context_length)
-    cache_bytes = values * (4 if weights == "float32" else 2)
+    sizes = Footprint.of(file, read_config(file), weights)
     with torch.inference_mode(False):  # inference tensors could neither be trained nor watched
-        return build_on(build, pick_device(device), device is not None, file.path.name, cache_bytes)
+        return build_offloaded(build, file.path.name, sizes, device, gpu_layers, cpu_moe, n_ctx)
 
 
 def load_model(
     source: str | os.PathLike[str],
     device: str | torch.device | None = None,
     weights: WeightMode = "packed",
+    *,
+    gpu_layers: GpuLayers | None = None,
+    cpu_moe: int = 0,
+    n_ctx: int = 0,
 ) -> Decoder:
     """Load a language model as an `nn.Module`.
 
     `source` is a GGUF path, `owner/repo:TYPE` on the hub, or a safetensors repository or folder.
-    With no `device`, CUDA is used where it is present and the model fits.
+    `device` is "cpu", "cuda:N" or a list, "cuda:0,cuda:1". With none, any GPUs are used.
     `weights` that are "packed" stay quantized; "float32" and "bfloat16" become `nn.Linear`s.
+    `gpu_layers` of the first blocks go to the GPUs, and the rest to the CPU: a count, "all", or
+    "auto" for as many as fit. The default is "all" with a `device`, and "auto" without.
+    `cpu_moe` of the first blocks, or with True all, keep their experts on the CPU.
+    `n_ctx` is the context that a split leaves room for; 0 is 4,096 tokens.
     """
-    return read_model(GGUFFile(resolve_model(source, check_loadable)), device, weights)
+    if gpu_layers is not None:
+        parse_gpu_layers(gpu_layers)  # before a download
+    file = GGUFFile(resolve_model(source, check_loadable))
+    return read_model(file, device, weights, gpu_layers=gpu_layers, cpu_moe=cpu_moe, n_ctx=n_ctx)

@@ -14,6 +14,7 @@ from ailia_kernels import Activation, LayerKV, Norm, Rotation, Weight, ops, refe
 from ailia_kernels.torch_internals import is_hooked
 
 from .config import LayerConfig
+from .devices import moved
 from .layers import PackedLinear, StoredLinear
 from .renamed import keeps_old_keywords
 from .rotary import Rotary
@@ -195,6 +196,12 @@ def attention(
     `sinks` has a score for each head, which takes part of its attention and gives nothing.
     """
     layer = context.claim_cache(layer, writes=len(projections) > 1)
+    queries = projections[0]
+    if len(projections) == 1 and (owner := context.cache_device(layer)) != queries.device:
+        # The cache is far larger than the queries, so they go to it.
+        sent = _call(norms[0], queries.unflatten(-1, (-1, layer.head_size))).flatten(2).to(owner)
+        there, sinks = context.on(owner), moved(sinks, owner)
+        return attention(there, layer, rotary, [sent], weights_seen, sinks=sinks).to(queries.device)
     norms, rotation, step = norms[: len(projections)], context.rotation(rotary), context.step
     if context.fused and step is not None:
         operands = _head_operands(step, layer, rotation, projections, norms)

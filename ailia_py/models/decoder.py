@@ -152,7 +152,7 @@ class Decoder(BlockStack):
             _place_images(context, ids, embeddings is not None)
         [x] = context.drop_unwanted(self.transform(context, ids, x))
         if not x.numel():
-            return x.new_empty(1, 0, self.config.vocabulary, dtype=torch.float32)
+            return ids.new_empty(1, 0, self.config.vocabulary, dtype=torch.float32)
         x = self.output_norm(x)
         with context.computing(self.output, x):
             logits = blocks.logits(context, x, self.output, self.config.logit_cap)

@@ -1,16 +1,27 @@
-"""Which devices a user means, and whether they can be used."""
+"""Which devices a user means, whether they can be used, and how tensors reach them."""
 
 import warnings
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
 
 from ailia_kernels import gpus
 from ailia_py.errors import InvalidInputError, UnsupportedError
 
-__all__ = ["CPU", "Device", "check_supported", "pick_device", "pick_devices", "usable_gpus"]
+__all__ = [
+    "CPU",
+    "Device",
+    "check_supported",
+    "in_host_memory",
+    "moved",
+    "pick_device",
+    "pick_devices",
+    "usable_gpus",
+]
 
 Device: TypeAlias = str | torch.device
+Value = TypeVar("Value")
 
 CPU = torch.device("cpu")
 
@@ -54,6 +65,38 @@ def check_supported(device: torch.device) -> None:
         raise UnsupportedError(
             f"there are no kernels for {device.type} devices; use cpu, or cuda for NVIDIA and AMD"
         )
+
+
+def moved(value: Value, device: torch.device) -> Value:
+    """A tensor, or the tensors of a named tuple, on the device. Anything else as it is."""
+    result: Any = value
+    if isinstance(value, Tensor):
+        result = value.to(device)
+    elif isinstance(value, tuple) and hasattr(value, "_make"):
+        result = value._make(moved(each, device) for each in value)
+    return result
+
+
+def in_host_memory(data: Tensor, gpu: torch.device) -> Tensor:
+    """A copy of these bytes that counts as the GPU's, but stays in pinned host memory.
+
+    Both have one address space, so kernels read it over the bus, within a graph too.
+    """
+    with torch.cuda.device(gpu):
+        return torch.as_tensor(_CudaArray(data.pin_memory()), device=gpu)
+
+
+class _CudaArray:
+    """The tensor that is made from it keeps it, and so the memory."""
+
+    def __init__(self, pinned: Tensor) -> None:
+        self._pinned = pinned
+        self.__cuda_array_interface__ = {
+            "shape": tuple(pinned.shape),
+            "typestr": "|u1",
+            "data": (pinned.data_ptr(), False),
+            "version": 2,
+        }
 
 
 def _checked(name: Device) -> torch.device:

@@ -161,6 +161,7 @@ def read_experts(
     weights: Weights, count: int, hidden: int, width: int, activation: Activation
 ) -> Experts:
     """`count` experts from a block's `ffn_*_exps`, with the biases and scales that it has."""
+    weights = weights.placed("experts")
     if "ffn_gate_up_exps.weight" in weights:
         gate, up = weights.stacks("ffn_gate_up_exps", (count, hidden, width), fused=2)
     else:
@@ -201,6 +202,9 @@ def mix_experts(
 
     The experts are called one by one where that could be noticed, and for gradients.
     """
+    if (device := _device_of(experts) or x.device) != x.device:
+        x_there, chosen, shares = (each.to(device) for each in (x, chosen, shares))
+        return mix_experts(context, x_there, experts, chosen, shares).to(x.device)
     rows, routing = x.flatten(0, 1), Routing(chosen.flatten(0, -2), shares.flatten(0, -2))
     find: Callable[[int], nn.Module] = experts.__getitem__
     if isinstance(experts, Experts):
@@ -210,6 +214,13 @@ def mix_experts(
     ops.forbid_capture(x.device)
     mixed = reference.by_expert(rows, routing, lambda e, own: find(e)(own[None], context)[0])
     return mixed.view_as(x)
+
+
+def _device_of(experts: nn.ModuleList) -> torch.device | None:
+    """That of the stacks; in an ordinary list, of the first weight."""
+    weight = getattr(experts, "gate_data", None)
+    weight = next(experts.parameters(), None) if weight is None else weight
+    return None if weight is None else weight.device
 
 
 def routed_mlp(

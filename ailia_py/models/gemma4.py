@@ -279,8 +279,9 @@ class Gemma4(Decoder):
             rotary = self.rotary_swa if layer and layer.scoring.window else self.rotary
             narrows = index == last_writer and context.wanted is not None
             if narrows and context.step and context.can_fuse(block, rotary, x):
-                with context.computing(block, index=index):
-                    cast(Gemma4Block, block).write_cache(x, context, context.step, rotary)
+                there, x = context.enter(index, x)
+                with there.computing(block, index=index):
+                    cast(Gemma4Block, block).write_cache(x, there, cast(Step, there.step), rotary)
                 x, inputs = context.drop_unwanted(x, inputs)
             elif index > last_writer:
                 x, inputs = context.drop_unwanted(x, inputs)

@@ -142,7 +142,10 @@ class PackedEmbedding(_PackedMatrix):
     """A table that dequantizes the rows asked for, to float32."""
 
     def forward(self, ids: Tensor) -> Tensor:
-        return ops.lookup(self.packed, ids.reshape(-1)).view(*ids.shape, self.shape[1])
+        table = self.packed
+        if table.data.is_cpu and not ids.is_cpu:
+            return self.forward(ids.cpu()).to(ids.device)
+        return ops.lookup(table, ids.reshape(-1)).view(*ids.shape, self.shape[1])
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> nn.Embedding:
         """An `nn.Embedding` that can take this table's place."""

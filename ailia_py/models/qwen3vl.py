@@ -56,7 +56,7 @@ class Qwen3VL(Qwen3):
         for index, block, layer in self.placed_blocks(context):
             x = context.call_block(index, block, x, self.rotary)
             if features and layer is not None and layer.input_index is not None:
-                x = x + features[layer.input_index]
+                x = x + features[layer.input_index].to(x.device)
         return x
 
 

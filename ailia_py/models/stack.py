@@ -33,14 +33,21 @@ class BlockStack(nn.Module):
         """The `layer` of each block in `blk` now. A cache suits only the layout that filled it."""
         return self.watcher.layout()
 
+    @property
+    def devices(self) -> set[torch.device]:
+        """Those that hold any of its weights now."""
+        return self.watcher.devices()
+
     def assign_caches(self, layout: Layout) -> Layout:
         """The layers of `layout`, each with the `cache_layer` that it uses in this model."""
         return assign_caches(layout)
 
     def new_context(self, x: Tensor, positions: Tensor, step: Step | None) -> ForwardContext:
         """For a pass over `x` [batch, tokens, width] at these rotary positions [batch, tokens]."""
-        hooked, allowed, foreign, layout = self.watcher.fusion()
+        hooked, allowed, foreign, layout, devices = self.watcher.fusion()
         allowed = allowed and not (x.requires_grad and torch.is_grad_enabled())
+        home = x.device
+        is_split = not set(devices) <= {None, home}
         return ForwardContext(
             allowed and not foreign,
             positions,
@@ -52,6 +59,7 @@ class BlockStack(nn.Module):
             foreign=foreign,
             layout=layout,
             layers=self.assign_caches(layout),
+            devices=tuple(each or home for each in devices) if is_split else (),
         )
 
     def placed_blocks(

@@ -14,6 +14,7 @@ from ailia_kernels.recurrence import StateRows
 from ailia_py.errors import InvalidInputError
 
 from .config import LayerConfig
+from .devices import moved
 from .layout import Layout
 from .mrope import SequencePositions
 from .rotary import Rotary
@@ -45,6 +46,11 @@ class Step:
     def rotary_positions(self) -> Tensor:
         return self.places.positions if self.positions is None else self.positions
 
+    def to(self, device: torch.device) -> "Step":
+        """The same tokens, for the layers whose caches are on `device`."""
+        names = "places", "positions", "recurrent"
+        return replace(self, **{name: moved(getattr(self, name), device) for name in names})
+
 
 @dataclass
 class ForwardContext:
@@ -66,6 +72,9 @@ class ForwardContext:
     layers: Layout = ()  # the same, with their caches assigned
     index: int | None = None  # in `blk`, of the block that is running
     written: set[int] = field(default_factory=set)  # the caches that hold this pass's tokens
+    devices: tuple[torch.device, ...] = ()  # of each block, unless all are with the embedding
+    home: torch.device | None = None  # the embedding's and the rotaries', in what `on` returns
+    _copies: dict[torch.device, "ForwardContext"] = field(default_factory=dict, init=False)
 
     def can_fuse(self, *operands: object) -> bool:
         """Whether code over these modules and tensors may hand their weights to kernels."""
@@ -86,9 +95,42 @@ class ForwardContext:
             self.fused, self.index = before
 
     def call_block(self, index: int, block: nn.Module, x: Tensor, *others: object) -> Tensor:
-        """`block(x, self, *others)`, as the block at that position of `blk`."""
-        with self.computing(block, x, *others, index=index):
-            return block(x, self, *others)
+        """`block(x, self, *others)`, as the block at that position of `blk`.
+
+        Its inputs go to its device, and the result stays there, except for the last block's.
+        """
+        there = self
+        if self.devices:
+            there, x = self.enter(index, x)
+            others = tuple(moved(each, x.device) for each in others)
+        with there.computing(block, x, *others, index=index):
+            x = block(x, there, *others)
+        return x.to(self.positions.device) if index == len(self.devices) - 1 else x
+
+    def enter(self, index: int, x: Tensor) -> tuple["ForwardContext", Tensor]:
+        """This context and `x`, on the device of the block at that position."""
+        if not self.devices:
+            return self, x
+        return self.on(self.devices[index]), x.to(self.devices[index])
+
+    def on(self, device: torch.device) -> "ForwardContext":
+        """This pass, with its tensors on `device`. They are copied once, and caches never."""
+        if device == (here := self.positions.device):
+            return self
+        if (there := self._copies.get(device)) is None:
+            names = "positions", "padding", "ahead"
+            tensors = {name: moved(getattr(self, name), device) for name in names}
+            step = self.step and self.step.to(device)
+            there = replace(self, **tensors, step=step, home=self.home or here, _rotations={})
+            self._copies[device] = there
+        there.fused, there.index = self.fused, self.index
+        return there
+
+    def cache_device(self, layer: LayerConfig) -> torch.device:
+        """Where the keys and values are that a placed layer reads."""
+        if self.step is None:
+            return self.keys_and_values[layer.cache_layer][0].device
+        return self.step.cache[layer.cache_layer].keys.device
 
     def placed(self, layer: LayerConfig) -> LayerConfig:
         """The running block's `layer`, with the `cache_layer` that its position gives it."""
@@ -121,7 +163,11 @@ class ForwardContext:
     def rotation(self, rotary: Rotary) -> Rotation:
         """The angles at this pass's positions, computed once for all blocks."""
         if rotary not in self._rotations:
-            self._rotations[rotary] = rotary(self.positions)
+            if self.home is None:
+                self._rotations[rotary] = rotary(self.positions)
+            else:
+                angles = rotary(self.positions.to(self.home))
+                self._rotations[rotary] = moved(angles, self.positions.device)
         return self._rotations[rotary]
 
     def state_rows(self, layer: LayerConfig, shape: tuple[int, ...], start: int = 0) -> StateRows:
@@ -146,7 +192,8 @@ class ForwardContext:
         )
         self.ahead = None if self.ahead is None else self.ahead[:, rows]
         self._rotations.clear()
-        return tuple(tensor[..., rows, :] for tensor in tensors)
+        self._copies.clear()
+        return tuple(tensor[..., rows.to(tensor.device), :] for tensor in tensors)
 
     def find_images(self, ids: Tensor, opener: int | None) -> None:
         """Set `ahead`. An image is a run of -1 that follows the opener; a sound has another."""

@@ -50,6 +50,7 @@ class Fusion(NamedTuple):
     allowed: bool  # no hook, and no gradient wanted for a weight
     foreign: frozenset[int]  # the `id` of each module that is foreign or holds one that is
     layout: Layout
+    devices: tuple[torch.device | None, ...] = ()  # of each block; None if it has no weights
 
 
 def is_foreign(module: nn.Module) -> bool:
@@ -92,10 +93,16 @@ class Watcher:
             self._reported |= new
             _warn_of(model, new)
         allowed = not (hooked or (torch.is_grad_enabled() and tree.trained()))
-        return Fusion(hooked, allowed, tree.foreign, tree.layout())
+        return Fusion(hooked, allowed, tree.foreign, tree.layout(), tree.block_devices())
 
     def layout(self) -> Layout:
         return self._look()[1].layout()
+
+    def devices(self) -> set[torch.device]:
+        return {weight.device for weight in self._look()[1].weights}
+
+    def block_devices(self) -> tuple[torch.device | None, ...]:
+        return self._look()[1].block_devices()
 
     def _look(self) -> tuple[nn.Module, "_Tree", bool]:
         """The model, its present tree, and whether anything in it is hooked."""
@@ -153,7 +160,12 @@ class _Tree:
             id(m) for m in modules if foreign and not foreign.isdisjoint(map(type, _walk(m)))
         )
         positions = internals.child_table(states[0]).get("blk")
-        self._blocks = [] if positions is None else list(map(_block_in, _children(positions)))
+        placed = [] if positions is None else list(_children(positions))
+        self._blocks = list(map(_block_in, placed))
+        self._first_weights = [
+            _first_weight(each if block is None else block)
+            for each, block in zip(placed, self._blocks, strict=True)
+        ]
 
     @cached_property
     def versioned(self) -> list[Tensor]:
@@ -164,6 +176,9 @@ class _Tree:
 
     def layout(self) -> Layout:
         return tuple(None if block is None else vars(block)["layer"] for block in self._blocks)
+
+    def block_devices(self) -> tuple[torch.device | None, ...]:
+        return tuple(None if weight is None else weight.device for weight in self._first_weights)
 
     def hooked(self) -> bool:
         return any(self._hooks) or any(map(contains, self._states, repeat("forward")))
@@ -204,6 +219,13 @@ def _block_in(module: nn.Module) -> nn.Module | None:
     return next(
         (m for m in module.modules() if isinstance(vars(m).get("layer"), LayerConfig)), None
     )
+
+
+def _first_weight(module: nn.Module) -> Tensor | None:
+    """In a block it is never an expert's, which may be elsewhere."""
+    own = (w for table in internals.tensor_tables(vars(module)) for w in table.values())
+    weights = chain(own, map(_first_weight, _children(module)))
+    return next((weight for weight in weights if weight is not None), None)
 
 
 def _warn_of(model: nn.Module, kinds: set[type]) -> None:

@@ -17,7 +17,7 @@ from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_loaders.gguf.header import CUT_OFF
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 
-from .devices import pick_device
+from .devices import in_host_memory, pick_device
 from .fused import split_rows
 from .layers import (
     MappedEmbedding,
@@ -53,6 +53,8 @@ class Weights:
     share: tuple[int, int] | None = None  # see `part`
     # Tensors that this view has in place of the file's, or with None, hides.
     overlay: Mapping[str, TensorInfo | None] = field(default_factory=dict, kw_only=True, hash=False)
+    # The modules, by name, that are not on their parents' device.
+    device_map: Mapping[str, torch.device] = field(default_factory=dict, kw_only=True, hash=False)
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(WeightMode):
@@ -65,7 +67,12 @@ class Weights:
         return torch.bfloat16 if self.mode == "bfloat16" else torch.float32
 
     def at(self, prefix: str) -> "Weights":
-        return replace(self, prefix=f"{self.prefix}{prefix}.")
+        return replace(self.placed(prefix), prefix=f"{self.prefix}{prefix}.")
+
+    def placed(self, module: str) -> "Weights":
+        """A view on the device of the module of this name."""
+        device = self.device_map.get(self.prefix + module)
+        return self if device is None else replace(self, device=device)
 
     def part(self, index: int, count: int) -> "Weights":
         """A view in which a stack of matrices is one of `count` equal runs of its rows."""
@@ -197,9 +204,14 @@ class Weights:
     def mapped_table(self, name: str, shape: Shape) -> PackedEmbedding:
         """A table too large to expand in any mode. On the CPU it stays in the mapped file."""
         stored = as_stored(self.info(f"{name}.weight", shape))
-        if self.device.type == "cpu":
+        if self.placed(name).device.type != "cpu":
+            data = stored.data.to(self.device)
+        elif self.device_map.keys() == {name}:  # all else is on one GPU, whose steps are captured
+            data = in_host_memory(stored.data, self.device)
+        else:
             return MappedEmbedding(stored, self.file.watches)
-        return PackedEmbedding(replace(stored, data=stored.data.to(self.device)))
+        self.file.release(f"{self.prefix}{name}.weight")
+        return PackedEmbedding(replace(stored, data=data))
 
     def _scale(self, name: str) -> float:
         if (scales := self._scales(name)) is None:

@@ -14,8 +14,9 @@ from ailia_loaders.hub.sources import resolve_projector
 from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder
+from ailia_py.models.devices import pick_device
 from ailia_py.models.placement import build_on
-from ailia_py.models.weights import Shape, WeightMode, Weights, pick_device
+from ailia_py.models.weights import Shape, WeightMode, Weights
 
 from .gemma3 import Gemma3Preprocessor, Gemma3Tower
 from .gemma4a import Gemma4AudioPreprocessor, Gemma4AudioTower
@@ -84,18 +85,21 @@ def load_projector(
     device: str | torch.device | None = None,
     weights: WeightMode = "packed",
     image_tokens: int | None = None,
+    *,
+    or_cpu: bool = False,
 ) -> "Projector":
     """Open a projector from a GGUF path, a hub repository or a safetensors folder.
 
     The GGUF may be one of Ollama's Gemmas, which hold their towers themselves.
     `device` and `weights` are as for `load_model`.
     `image_tokens` sizes every image to at most that many embeddings.
+    With `or_cpu`, as with no `device`, an encoder that does not fit its GPU stays on the CPU.
     """
     if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
         raise InvalidInputError(f"image_tokens must be a positive integer, not {image_tokens!r}")
     place = pick_device(device)
     w = Weights(GGUFFile(resolve_projector(source, check_loadable)), weights, place)
-    return Projector(w, image_tokens, device_chosen=device is not None)
+    return Projector(w, image_tokens, device_chosen=device is not None and not or_cpu)
 
 
 class Projector(StateDictModule):

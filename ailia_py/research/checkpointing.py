@@ -48,5 +48,6 @@ def _checkpointed(forward: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tens
         own = replace(before, keys_and_values=dict(before.keys_and_values))
         return forward(x, own, *others), own.keys_and_values
 
-    x, context.keys_and_values = checkpoint(compute, x, *rest[1:], use_reentrant=False)
+    x, written = checkpoint(compute, x, *rest[1:], use_reentrant=False)
+    context.keys_and_values.update(written)  # in place: each device's context has the same
     return x

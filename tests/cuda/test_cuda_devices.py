@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import weakref
 
 import gpu
 import gpu_kernels
@@ -12,49 +11,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ailia_kernels import ops, selfcheck
-from ailia_py import load_model, load_projector, models
 from ailia_py.cli import execute
-from ailia_py.compat.status import Status, status_of
-from ailia_py.models.weights import Weights
+from ailia_py.models.placement import build_on
 
 TINY = seeded_models.SHAPES["tiny"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture
-def small_gpu(monkeypatch):
-    """One that takes a single matrix. Gives weak references to what it took."""
-    held, linear = [], Weights.linear
-
-    def tight_linear(self, *arguments):
-        if self.device.type == "cuda" and held:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        module = linear(on_cpu(self), *arguments)
-        if self.device.type == "cuda":
-            held.append(weakref.ref(module))
-        return module
-
-    def on_cpu(weights):
-        return type(weights)(weights.file, weights.mode, torch.device("cpu"), weights.prefix)
-
-    for name in ("tensor", "embedding", "mapped_table"):
-        method = getattr(Weights, name)
-        monkeypatch.setattr(Weights, name, lambda w, *a, m=method, **k: m(on_cpu(w), *a, **k))
-    monkeypatch.setattr(Weights, "linear", tight_linear)
-    monkeypatch.setattr(models, "pick_device", lambda device: torch.device(device or "cuda"))
-    return held
-
-
-@pytest.fixture
-def model_path(tmp_path):
-    return seeded_models.write(tmp_path / "tiny.gguf", seeded_models.model_layout(TINY))
-
-
-def test_cuda_too_small_and_not_chosen_means_the_cpu(small_gpu, model_path):
-    with pytest.warns(RuntimeWarning, match="tiny.gguf does not fit .* runs on the CPU"):
-        model = load_model(model_path)
-    assert model(torch.tensor([[300]])).isfinite().all()
-    assert [taken() for taken in small_gpu] == [None]
 
 
 def test_cuda_too_full_to_start_means_the_cpu_and_other_errors_pass():
@@ -64,33 +25,12 @@ def test_cuda_too_full_to_start_means_the_cpu_and_other_errors_pass():
                 raise RuntimeError(f"CUDA error: {problem}")
             return device.type
 
-        return models.build_on(build, torch.device("cuda"), False, "tiny.gguf")
+        return build_on(build, torch.device("cuda"), False, "tiny.gguf")
 
     with pytest.warns(RuntimeWarning, match="runs on the CPU"):
         assert build_after("out of memory") == "cpu"
     with pytest.raises(RuntimeError, match="illegal"):
         build_after("an illegal memory access was encountered")
-
-
-def test_cuda_too_small_and_chosen_is_an_error_that_holds_no_memory(small_gpu, model_path):
-    with pytest.raises(torch.OutOfMemoryError, match=r"tiny\.gguf does not fit") as caught:
-        load_model(model_path, "cuda")
-    assert status_of(caught.value) == Status.MEMORY_INSUFFICIENT
-    assert [taken() for taken in small_gpu] == [None]
-
-
-@pytest.mark.parametrize("device", [None, "cpu"])
-def test_cuda_too_small_for_a_tower(small_gpu, tmp_path, monkeypatch, device):
-    path = seeded_models.write(tmp_path / "mmproj.gguf", seeded_models.projector_layout(TINY))
-    projector = load_projector(path, device).cpu()
-    monkeypatch.setattr(type(projector), "device", torch.device("cuda"))
-    if device is None:
-        with pytest.warns(RuntimeWarning, match="audio encoder .* runs on the CPU"):
-            assert projector.audio(torch.zeros(1600)).shape == (3, TINY.width)
-    else:
-        with pytest.raises(torch.OutOfMemoryError, match="audio encoder"):
-            projector.audio(torch.zeros(1600))
-    assert [taken() for taken in small_gpu] == [None]
 
 
 @pytest.mark.parametrize("reads_on_host", [False, True])

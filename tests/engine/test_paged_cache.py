@@ -110,7 +110,7 @@ def assert_accounts_for_its_memory(cache):
     assert cache.prefixes.pinned == sum(page.data.nbytes for _, page in pages if page.readers)
     assert cache.used <= cache.budget
     cache.reserve(0)
-    for group, table in zip(cache.groups, cache._block_tables, strict=True):
+    for group, table in zip(cache.groups, cache._block_tables[cache.device], strict=True):
         own = [page for owner, page in pages if owner is group]
         assert group.allocated.keys() == {0, *(page.distance for page in own)}
         mapped = sorted(table[table != 0].tolist())
@@ -316,6 +316,8 @@ def test_32000_tokens_of_gemma_3_12b_fit_4_gb():
         layout=tuple,
         config=SimpleNamespace(context_length=131_072, rope_sections=()),
         device=torch.device("meta"),
+        devices={torch.device("meta")},
+        watcher=SimpleNamespace(block_devices=tuple),
         dtype=torch.float32,
         weight_mode="packed",
     )

@@ -1,16 +1,19 @@
 """How much memory the cache may take."""
 
+import math
 import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 
 import psutil
 import torch
 
 from ailia_py.errors import InvalidInputError
-from ailia_py.models.placement import WORKING_ROOM
+from ailia_py.models.placement import WORKING_ROOM, free_gpu_memory
 
-__all__ = ["budget_on", "parse_size"]
+__all__ = ["budget_across", "budget_on", "parse_size"]
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?))?b?")
 _CGROUPS = (  # versions 2 and 1: the file with the limit, and the statistic that cannot be dropped
@@ -43,10 +46,29 @@ def budget_on(device: torch.device, wanted: int | None, one_context: int, slots:
     return min(max(share, min(one_context, free * 9 // 10)), 2 * slots * one_context)
 
 
+def budget_across(
+    kinds: Iterable[Mapping[torch.device, int]], wanted: int | None, one_context: int, slots: int
+) -> int:
+    """One budget for all devices, within which none gets more than `budget_on` gives it.
+
+    `kinds` are the things that may fill it, such as a window's page, with their bytes by device.
+    """
+    shares: dict[torch.device, Fraction] = {}  # the most that each can get of what is held
+    for sizes in kinds:
+        for device, size in sizes.items():
+            share = Fraction(size, sum(sizes.values()))
+            shares[device] = max(share, shares.get(device, share))
+    budget = min(
+        budget_on(device, wanted and math.ceil(wanted * share), int(one_context * share), slots)
+        // share
+        for device, share in shares.items()
+    )
+    return min(budget, wanted or budget)
+
+
 def _free_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
+        return free_gpu_memory(device)
     free = psutil.virtual_memory().available
     for limit, statistic in _CGROUPS:
         with suppress(OSError, ValueError, KeyError):  # no container, or a limit of "max"

@@ -42,7 +42,8 @@ class KVCache(SlotCache):
         grown = {}
         for index, layer in self.attention.items():
             shape = (len(self.lengths), layer.key_heads, capacity, layer.head_size)
-            parts = [torch.empty(shape, dtype=self.dtype, device=self.device) for _ in range(2)]
+            device = self.devices[index]
+            parts = [torch.empty(shape, dtype=self.dtype, device=device) for _ in range(2)]
             for new, old in zip(parts, self.layers.get(index, ()), strict=False):
                 for slot, used in enumerate(self.lengths):
                     new[slot, :, :used] = old[slot, :, :used]

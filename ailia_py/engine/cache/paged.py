@@ -11,11 +11,11 @@ from ailia_py.models import Decoder
 from ailia_py.models.state import LayerState
 
 from ..transfer import send
-from .budget import budget_on
+from .budget import budget_across
 from .pages import PageGroup, page_groups, pages_for
 from .prefixes import Block, Prefix, PrefixTree
-from .recurrent import state_size
-from .slots import SlotCache, cache_dtype, states_of
+from .recurrent import state_bytes
+from .slots import SlotCache, cache_dtype, devices_of, states_of
 
 __all__ = ["PagedCache"]
 
@@ -33,7 +33,7 @@ class _Sequence:
 class PagedCache(SlotCache):
     """A slot is `open`ed on a prefix, `extend`ed before each step and `close`d at the end.
 
-    `memory` is the budget in bytes; None follows the free memory of the model's device.
+    `memory` is the budget in bytes; None follows the free memory of the model's devices.
     """
 
     def __init__(
@@ -46,31 +46,40 @@ class PagedCache(SlotCache):
         drafts: int = 0,
     ) -> None:
         states = states_of(model, assistant)
-        self.groups = page_groups(states, cache_dtype(model), model.device)
+        devices = devices_of(model, states)
+        self.groups = page_groups(states, cache_dtype(model), devices)
         self._block_bytes = sum(group.page_bytes for group in self.groups)
-        state_bytes = 4 * state_size(states)
+        one_state = state_bytes(states, devices)
+        state_size = one_state.total()
         columns = pages_for(min(n_ctx if n_ctx > 0 else model.config.context_length, _LONGEST))
-        one_context = (columns + 1) * self._block_bytes + (8 + drafts) * state_bytes
-        self.budget = budget_on(model.device, memory, one_context, slots)
-        if state_bytes:  # the slots' rows take at most half of the budget
-            rows = self.budget // (2 * state_bytes)
+        one_context = (columns + 1) * self._block_bytes + (8 + drafts) * state_size
+        windows: dict[int, dict[torch.device, int]] = {}
+        for group in self.groups:
+            windows.setdefault(group.window, {})[group.device] = group.page_bytes
+        kinds = [*windows.values(), one_state] if states else [{model.device: 1}]
+        self.budget = budget_across(kinds, memory, one_context, slots)
+        if state_size:  # the slots' rows take at most half of the budget
+            rows = self.budget // (2 * state_size)
             drafts = min(drafts, max(0, rows - 2))
             slots = min(slots, max(1, rows // (2 + drafts)))
         super().__init__(model, n_ctx, slots, assistant, drafts)
 
-        self._fixed = self._block_bytes + self.recurrent.rows.nbytes  # with each group's page zero
-        self.prefixes = PrefixTree(self.groups, self.budget - self._fixed, state_bytes > 0)
+        # With each group's page zero.
+        self._fixed = self._block_bytes + sum(rows.nbytes for rows in self.recurrent.rows)
+        self.prefixes = PrefixTree(self.groups, self.budget - self._fixed, state_size > 0)
         # Not at exit, when a daemon thread's kernel may still be reading the pages.
         weakref.finalize(self, self.prefixes.discard).atexit = False
         self.capacity = columns * PAGE_TOKENS
-        self._block_tables = torch.zeros(
-            len(self.groups), slots, columns, dtype=torch.long, device=self.device
-        )
+        self._shape = len(self.groups), slots, columns
+        self._block_tables = {  # the same on each device
+            device: torch.zeros(self._shape, dtype=torch.long, device=device)
+            for device in {group.device for group in self.groups}
+        }
         self._unsent: dict[int, int] = {}  # changes to them, by flat index
         self.layers = {
             index: layer
-            for group, table in zip(self.groups, self._block_tables, strict=True)
-            for index, layer in group.views(table).items()
+            for number, group in enumerate(self.groups)
+            for index, layer in group.views(self._block_tables[group.device][number]).items()
         }
         self._sequences: dict[int, _Sequence] = {}
 
@@ -178,8 +187,9 @@ class PagedCache(SlotCache):
         super().reserve(length)
         if self._unsent:
             changes = torch.tensor([list(self._unsent), list(self._unsent.values())])
-            indices, distances = send(changes, self.device)
-            self._block_tables.view(-1).scatter_(0, indices, distances)
+            for device, tables in self._block_tables.items():
+                indices, distances = send(changes, device)
+                tables.view(-1).scatter_(0, indices, distances)
             self._unsent.clear()
 
     def _grow(self, slot: int) -> bool:
@@ -211,5 +221,5 @@ class PagedCache(SlotCache):
             sequence.first_pages[group] = index + 1
 
     def _map(self, group: PageGroup, slot: int, index: int, distance: int) -> None:
-        _, slots, columns = self._block_tables.shape
+        _, slots, columns = self._shape
         self._unsent[(self.groups.index(group) * slots + slot) * columns + index] = distance

@@ -25,12 +25,12 @@ class Page:
 
 
 class PageGroup:
-    """The layers of one window. A page holds them all, since they need it for equally long."""
+    """The layers of one window on one device. A page holds all: they need it for equally long."""
 
     def __init__(
         self, layers: Mapping[int, KeysAndValues], dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.window = next(iter(layers.values())).window
+        self.window, self.device = next(iter(layers.values())).window, device
         self._layers = layers
         self._sizes = [
             2 * each.key_heads * PAGE_TOKENS * each.head_size for each in layers.values()
@@ -67,10 +67,10 @@ class PageGroup:
 
 
 def page_groups(
-    states: Mapping[int, LayerState], dtype: torch.dtype, device: torch.device
+    states: Mapping[int, LayerState], dtype: torch.dtype, devices: Mapping[int, torch.device]
 ) -> list[PageGroup]:
-    by_window: dict[int, dict[int, KeysAndValues]] = {}
+    groups: dict[tuple[int, torch.device], dict[int, KeysAndValues]] = {}
     for index, state in states.items():
         if isinstance(state, KeysAndValues):
-            by_window.setdefault(state.window, {})[index] = state
-    return [PageGroup(layers, dtype, device) for layers in by_window.values()]
+            groups.setdefault((state.window, devices[index]), {})[index] = state
+    return [PageGroup(layers, dtype, device) for (_, device), layers in groups.items()]

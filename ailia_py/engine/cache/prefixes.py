@@ -6,12 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ailia_kernels import PAGE_TOKENS
 
 from .eviction import EvictionQueue
 from .pages import Page, PageGroup, pages_for
+from .recurrent import SequenceState
 
 __all__ = ["Block", "Prefix", "PrefixTree"]
 
@@ -25,7 +25,7 @@ class Block:
     tokens: list[int] = field(default_factory=list)  # those whose rows others may reuse
     children: list["Block"] = field(default_factory=list)
     # Recurrent states, by the few tokens that follow this block: any of its children may use one.
-    checkpoints: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+    checkpoints: dict[tuple[int, ...], SequenceState] = field(default_factory=dict)
     users: int = 0  # running sequences
     priority: int = 0
 
@@ -35,7 +35,7 @@ class Prefix(NamedTuple):
 
     blocks: list[Block]
     length: int
-    state: Tensor | None  # of the recurrent layers
+    state: SequenceState | None  # of the recurrent layers
     shared: int  # tokens in common with an earlier sequence; more than `length` if state is lost
 
 
@@ -97,7 +97,7 @@ class PrefixTree:
 
     def _starts(
         self, path: list[Block], tokens: list[int], most: int
-    ) -> Iterator[tuple[int, Tensor | None]]:
+    ) -> Iterator[tuple[int, SequenceState | None]]:
         """Lengths to try, the longest first, each with its recurrent state."""
         if not self._recurrent:
             yield most, None
@@ -159,7 +159,9 @@ class PrefixTree:
             if group.window:  # the others go with their block
                 self.queue.offer((block, group), page.priority, partial(self._free, block, group))
 
-    def save(self, block: Block, tail: tuple[int, ...], state: Tensor, priority: int) -> None:
+    def save(
+        self, block: Block, tail: tuple[int, ...], state: SequenceState, priority: int
+    ) -> None:
         """Keep a copy of the recurrent state after a block in use and `tail`, if there is room."""
         if tail not in block.checkpoints:
             if not self._make_room(state.nbytes):

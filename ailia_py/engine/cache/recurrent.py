@@ -1,7 +1,9 @@
 """The recurrent states of running sequences."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,30 +12,56 @@ from ailia_kernels.recurrence import UNREAD_ROW, ZERO_ROW
 from ailia_py.errors import StateError
 from ailia_py.models.state import LayerState, RecurrentState
 
-__all__ = ["UNREAD_ROW", "ZERO_ROW", "RecurrentStates", "state_size"]
+__all__ = ["UNREAD_ROW", "ZERO_ROW", "RecurrentStates", "SequenceState", "state_bytes"]
 
 
-def state_size(layers: Mapping[int, LayerState]) -> int:
-    """The floats of one sequence's recurrent state, in all layers."""
-    return sum(math.prod(s.shape) for s in layers.values() if isinstance(s, RecurrentState))
+def state_bytes(
+    layers: Mapping[int, LayerState], devices: Mapping[int, torch.device]
+) -> Counter[torch.device]:
+    """What one sequence's recurrent state takes on each device."""
+    sizes: Counter[torch.device] = Counter()
+    for index, state in layers.items():
+        if isinstance(state, RecurrentState):
+            sizes[devices[index]] += 4 * math.prod(state.shape)
+    return sizes
+
+
+class SequenceState(NamedTuple):
+    """One sequence's, in all layers."""
+
+    parts: list[Tensor]  # one on each device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def clone(self) -> "SequenceState":
+        return SequenceState([part.clone() for part in self.parts])
 
 
 class RecurrentStates:
     """Two rows for each slot, since a step reads one and writes another, and one for each draft."""
 
     def __init__(
-        self, layers: Mapping[int, LayerState], slots: int, device: torch.device, drafts: int = 0
+        self,
+        layers: Mapping[int, LayerState],
+        slots: int,
+        devices: Mapping[int, torch.device],
+        drafts: int = 0,
     ) -> None:
         self._each = 2 + drafts
         shapes = {i: s.shape for i, s in layers.items() if isinstance(s, RecurrentState)}
-        self.rows = torch.empty(
-            self._first_row(slots), state_size(layers), dtype=torch.float32, device=device
-        )
-        self.rows[ZERO_ROW] = 0
-        parts = self.rows.split([math.prod(shape) for shape in shapes.values()], 1)
-        self.layers = {
-            i: part.unflatten(1, shapes[i]) for i, part in zip(shapes, parts, strict=True)
-        }
+        self.rows: list[Tensor] = []  # on each device, for its layers
+        self.layers: dict[int, Tensor] = {}
+        for device, size in state_bytes(layers, devices).items():
+            own = {i: shape for i, shape in shapes.items() if devices[i] == device}
+            rows = torch.empty(
+                self._first_row(slots), size // 4, dtype=torch.float32, device=device
+            )
+            rows[ZERO_ROW] = 0
+            parts = rows.split([math.prod(shape) for shape in own.values()], 1)
+            self.layers |= {i: x.unflatten(1, own[i]) for i, x in zip(own, parts, strict=True)}
+            self.rows.append(rows)
         self._row_at: list[dict[int, int]] = [{} for _ in range(slots)]  # by a sequence's length
 
     def advance(self, slot: int, start: int, count: int, drafts: int = 0) -> list[list[int]]:
@@ -52,13 +80,14 @@ class RecurrentStates:
         self._row_at[slot] = {start: before, **dict(zip(lengths, after, strict=True))}
         return [[before] * count, [UNREAD_ROW] * (count - len(after)) + after]
 
-    def read(self, slot: int, length: int) -> Tensor:
+    def read(self, slot: int, length: int) -> SequenceState:
         """A view of the slot's state after `length` tokens."""
-        return self.rows[self._row(slot, length)]
+        return SequenceState([rows[self._row(slot, length)] for rows in self.rows])
 
-    def restore(self, slot: int, length: int, state: Tensor) -> None:
+    def restore(self, slot: int, length: int, state: SequenceState) -> None:
         row = self._first_row(slot)
-        self.rows[row] = state
+        for rows, part in zip(self.rows, state.parts, strict=True):
+            rows[row] = part
         self._row_at[slot] = {length: row}
 
     def _first_row(self, slot: int) -> int:

@@ -1,6 +1,6 @@
 """What a step needs of any cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from ailia_py.models.state import KeysAndValues, LayerState, RecurrentRows
 
 from .recurrent import UNREAD_ROW, ZERO_ROW, RecurrentStates
 
-__all__ = ["SlotCache", "cache_dtype", "states_of"]
+__all__ = ["SlotCache", "cache_dtype", "devices_of", "states_of"]
 
 Layer = TypeVar("Layer")
 
@@ -24,6 +24,12 @@ def states_of(model: Decoder, assistant: Sequence[LayerState]) -> dict[int, Laye
     """What a sequence keeps, by layer. An assistant's layer i is held as ~i, which is negative."""
     check_supported(model.device)
     return model.layer_states() | {~index: state for index, state in enumerate(assistant)}
+
+
+def devices_of(model: Decoder, states: Iterable[int]) -> dict[int, torch.device]:
+    """Where each of `states_of` is kept: with its block. An assistant's are with the head."""
+    blocks = dict(enumerate(model.watcher.block_devices()))
+    return {index: blocks.get(index) or model.device for index in states}
 
 
 def _part(layers: Mapping[int, Layer], assistant: bool) -> dict[int, Layer]:
@@ -56,11 +62,13 @@ class SlotCache:
             raise InvalidInputError("n_ctx must not be negative, and there must be a slot")
         self.n_ctx = n_ctx or model.config.context_length
         self.lengths = [0] * slots
-        self.device = model.device
+        self.device = model.device  # of a step's table
+        self.is_split = len(model.devices) > 1
         self.dtype = cache_dtype(model)
         self._layout, states = model.layout(), states_of(model, assistant)
         self.attention = {i: s for i, s in states.items() if isinstance(s, KeysAndValues)}
-        self.recurrent = RecurrentStates(states, slots, self.device, drafts)
+        self.devices = devices_of(model, states)
+        self.recurrent = RecurrentStates(states, slots, self.devices, drafts)
         self.most_drafts = drafts
         # Each slot's, in a model with M-RoPE. In others, a token's position is its row.
         self.positions = [SequencePositions() for _ in self.lengths if model.config.rope_sections]
