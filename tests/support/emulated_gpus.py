@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ailia_kernels import gpus, ops, targets
+from ailia_kernels import gpus, ops, reference, targets
 
 CPU = torch.device("cpu")
 _ANY_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
@@ -145,7 +145,9 @@ def emulated_gpus(patch, *sizes):
     def implementation(name, device_type):
         if name == "capture":
             return machine.capture if device_type == "cuda" else original(name, "cpu")
-        return machine.kernel(name, original(name, "cpu"))
+        if (kernel := original(name, "cpu")) is getattr(reference, name, None):
+            return kernel  # its operations are checked one by one, and `ops` may split it
+        return machine.kernel(name, kernel)
 
     with patch.context() as patch, machine:
         patch.setattr(ops, "_implementation", implementation)
