@@ -231,16 +231,21 @@ class ModelOptions:
         return engine.projector
 
 
-def with_model_options(without: Collection[str] = ()) -> Callable[[Command], Command]:
+def with_model_options(
+    without: Collection[str] = (), needs_model: bool = True
+) -> Callable[[Command], Command]:
     """Spread a command's `options: ModelOptions` parameter into one option for each field.
 
-    The fields named in `without` are not offered, and keep their defaults.
+    The fields named in `without` are not offered, and keep their defaults. Unless the command
+    `needs_model`, that may be left out, and is then empty.
     """
     shared = {
         name: parameter
         for name, parameter in inspect.signature(ModelOptions).parameters.items()
         if name not in (*without, "given")
     }
+    if not needs_model:
+        shared["model"] = shared["model"].replace(default="")
 
     def decorate(command: Command) -> Command:
         def spread(_context: Context | None = None, **arguments: Any) -> None:

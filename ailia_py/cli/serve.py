@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
 from ailia_py.errors import InvalidInputError
 
 from .file_sampling import with_file_sampling
-from .options import ModelOptions, with_model_options
+from .options import ModelOptions, local_path, with_model_options
 from .terminal import note
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ Seed = Annotated[
 ]
 
 
-@with_model_options(without=["seed"])
+@with_model_options(without=["seed"], needs_model=False)
 def command(
     options: ModelOptions,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
@@ -45,8 +45,14 @@ def command(
         list[str] | None,
         Option(help="Pages that may use the server, beside local ones: https://example.com, or *."),
     ] = None,
+    script: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Answer from this script or trace, and load no model."),
+    ] = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients. Sampling options are their defaults."""
+    if not (options.model or script):
+        raise BadParameter("give a model, or a script", param_hint="'--model' or '--script'")
     from ailia_py.server.web import Server, listen
     from ailia_py.server.web.origins import origin_pattern
 
@@ -54,7 +60,10 @@ def command(
     if api_key is not None and not (api_key := api_key.strip()):
         raise InvalidInputError("the API key is empty; leave it out to serve without one")
     with listen(host, port) as listener:  # a taken port is reported before the model loads
-        service = open_service(replace(options, seed=seed), parallel, strict)
+        if script:
+            service = _scripted_service(local_path(script), options, parallel, strict)
+        else:
+            service = open_service(replace(options, seed=seed), parallel, strict)
         if service.engine.model.device.type == "cuda":
             note("Preparing the GPU. The first time, its kernels are compiled.")
         service.engine.warm_up()
@@ -74,6 +83,15 @@ def open_service(options: ModelOptions, parallel: int, strict: bool = True) -> "
     engine = options.engine(parallel, find_projector=True)
     name, options = served_name(options.model), with_file_sampling(options, engine.model)
     return Service(engine, name, options.sampling(), options.thinking, strict)
+
+
+def _scripted_service(path: Path, options: ModelOptions, parallel: int, strict: bool) -> "Service":
+    from ailia_py.server.scripted import ScriptedService
+
+    name = served_name(options.model) if options.model else path.stem
+    return ScriptedService(
+        path, name, parallel, options.n_ctx, thinking=options.thinking, strict=strict
+    )
 
 
 def served_name(source: str) -> str:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .cache import KVCache as KVCache
     from .engine import Engine as Engine
     from .generation import Generation as Generation
-    from .generation import Logprobs as Logprobs
+    from .reply import Logprobs as Logprobs
     from .reply import Reply as Reply
     from .reply import Update as Update
     from .reply import Usage as Usage
@@ -21,7 +21,7 @@ _MODULE_OF = {
     "Engine": "engine",
     "Generation": "generation",
     "KVCache": "cache",
-    "Logprobs": "generation",
+    "Logprobs": "reply",
     "Reply": "reply",
     "Sampler": "sampling",
     "Sampling": "sampling_params",

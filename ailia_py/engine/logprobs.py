@@ -2,22 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .reply import Logprobs
 from .sampling import drawn, largest
 from .transfer import send
 
 __all__ = ["Logprobs", "logprobs_of"]
-
-
-class Logprobs(NamedTuple):
-    """From the model's own logits, before any bias, mask or temperature."""
-
-    chosen: float
-    top: list[tuple[int, float]]
 
 
 def logprobs_of(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprobs]:

@@ -16,9 +16,16 @@ from .stop_strings import StopFilter
 
 if TYPE_CHECKING:
     from .engine import Engine
-    from .generation import Finish, Generation, Logprobs
+    from .generation import Finish, Generation
 
-__all__ = ["Reply", "ReplyReader", "Scored", "Update", "Usage"]
+__all__ = ["Logprobs", "Reply", "ReplyReader", "Scored", "Update", "Usage"]
+
+
+class Logprobs(NamedTuple):
+    """From the model's own logits, before any bias, mask or temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
 
 
 class Scored(NamedTuple):

@@ -1,15 +1,20 @@
 """One of a request's replies, as OpenAI's deltas and finish reasons."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ailia_py.chat import Constraint, Content, Event, Prompt, ReplyParser
-from ailia_py.engine import Generation, Sampling, Usage
+from ailia_py.engine import Sampling, Usage
 from ailia_py.engine.reply import ReplyReader, Scored
 from ailia_py.engine.stop_strings import StopFilter
 
 from .echo import scored_prompt
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Generation
 
 __all__ = ["Choice", "Delta", "Scored", "StopFilter"]
 

@@ -1,11 +1,15 @@
 """Feeds jobs to the engine, sharing its slots among them."""
 
-from queue import Empty, SimpleQueue
+from __future__ import annotations
 
-from ailia_py.engine import Engine
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
 from .errors import api_error
 from .job import Job
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Engine
 
 __all__ = ["Dispatcher"]
 

@@ -1,13 +1,19 @@
 """A completion's prompt, sent back with the log-probabilities of its tokens."""
 
+from __future__ import annotations
+
 import codecs
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from ailia_loaders.tokenizer import Tokenizer
-from ailia_py.engine import Generation, Logprobs
+from ailia_py.engine import Logprobs
 from ailia_py.engine.reply import Scored
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Generation
 
 __all__ = ["UNSCORED", "prompt_offsets", "scored_prompt"]
 

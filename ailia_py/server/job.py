@@ -1,16 +1,19 @@
 """A checked request on its way through the engine."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
-
-from ailia_py.engine import Engine, Generation
+from typing import TYPE_CHECKING, Any
 
 from .choice import Choice, Delta
 from .errors import ApiError
 from .requests import Request
 from .writer import Json, Writer
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Engine, Generation
 
 __all__ = ["Job"]
 

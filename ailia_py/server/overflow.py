@@ -1,7 +1,13 @@
 """A prompt that is too long, in the words on which agents shorten their history and try again."""
 
-from ailia_py.engine import Engine
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from ailia_py.errors import ContextFullError
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Engine
 
 __all__ = ["LengthCheck"]
 

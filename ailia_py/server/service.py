@@ -1,9 +1,11 @@
 """From a request's JSON to a job. Nothing here runs a module, so any thread may do it."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ailia_py.chat import (
     Constraint,
@@ -17,7 +19,7 @@ from ailia_py.chat import (
 from ailia_py.chat.infill import infill_ids, infill_stops
 from ailia_py.chat.json_input import well_formed
 from ailia_py.chat.templates.renderer import OWN_VARIABLES
-from ailia_py.engine import Engine, Sampling
+from ailia_py.engine import Sampling
 from ailia_py.engine.stop_strings import StopFilter
 
 from .allowed_tools import narrowed
@@ -31,6 +33,9 @@ from .overflow import LengthCheck
 from .requests import MAX_CHOICES, ChatRequest, CompletionRequest, Object, Request
 from .shapes import ChatShape, Json, TextShape
 from .thinking import NO_THOUGHT, wants_thought
+
+if TYPE_CHECKING:
+    from ailia_py.engine import Engine
 
 __all__ = ["CHAT_URL", "COMPLETION_URL", "MAX_BODY_BYTES", "Service"]
 

@@ -127,13 +127,20 @@ _ASKED = ("messages", "tools", "thinking")
 
 
 def _portable(message: dict[str, Any], numbers: dict[str, int]) -> dict[str, Any]:
-    """Without what differs from run to run: a picture's folder, and the ids of calls."""
+    """Without what differs from run to run: a picture's folder, and how calls are spelled."""
     message = dict(message)
     if isinstance(content := message["content"], list):
         message["content"] = [{k: v for k, v in x.items() if k != "file_path"} for x in content]
     if calls := message.get("tool_calls"):
         numbers |= {call["id"]: number for number, call in enumerate(calls)}
-        message["tool_calls"] = [call["function"] for call in calls]
+        message["tool_calls"] = [_call_key(**call["function"]) for call in calls]
     if "tool_call_id" in message:
         message["tool_call_id"] = numbers.get(message["tool_call_id"])
     return message
+
+
+def _call_key(name: str, arguments: str) -> dict[str, Any]:
+    try:
+        return {"name": name, "arguments": json.loads(arguments)}
+    except (ValueError, RecursionError):
+        return {"name": name, "arguments": arguments}

@@ -18,7 +18,16 @@ if TYPE_CHECKING:  # imported where a variable asks for them: most processes hav
     from ailia_py.compat.scripting.model_map import ModelMap
     from ailia_py.compat.scripting.script import Script
 
-__all__ = ["MODEL_MAP", "SCRIPT", "TRACE", "Harness", "current", "read_variables", "using"]
+__all__ = [
+    "MODEL_MAP",
+    "SCRIPT",
+    "TRACE",
+    "Harness",
+    "current",
+    "read_variables",
+    "stamp_of",
+    "using",
+]
 
 SCRIPT, TRACE, MODEL_MAP = "AILIA_PY_SCRIPT", "AILIA_PY_TRACE", "AILIA_PY_MODEL_MAP"
 
@@ -66,11 +75,11 @@ def read_variables(look_at_script: bool = False) -> None:
         values = tuple(map(_variable, (SCRIPT, TRACE, MODEL_MAP)))
         if values != _state.values:
             path = _path(values[0]) if values[0] else None
-        elif look_at_script and _stamp(_state.script_path) not in (None, _state.script_stamp):
+        elif look_at_script and stamp_of(_state.script_path) not in (None, _state.script_stamp):
             path = _state.script_path
         else:
             return
-        stamp = _stamp(path)
+        stamp = stamp_of(path)
         _state.harness = Harness()  # a faulty script must not leave the last one in force
         _state.values = ()
         _state.harness = _harness(path, *values[1:])
@@ -93,8 +102,8 @@ def _path(value: str) -> Path:
     return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111  (Path's raises on ~typo)
 
 
-def _stamp(path: Path | None) -> object:
-    """None for a pipe or a file that is gone. Two tests can pass within one tick of file times."""
+def stamp_of(path: Path | None) -> object:
+    """It changes when the file is saved, even twice in a tick. None for a pipe or a lost file."""
     with suppress(OSError):
         if path is not None and path.is_file():
             with path.open("rb") as file:

@@ -29,7 +29,7 @@ class Script:
         self.replay = Replay()
         self.lock = threading.RLock()
         self._replies: list[ReplyLine] = []  # not yet used up
-        self._calls: list[CallLine] = []
+        self.call_lines: list[CallLine] = []
         self._seen: Counter[ReplyLine | CallLine] = Counter()
         self._places: dict[ReplyLine | CallLine, int] = {}
         self._unfinished: dict[ReplyLine, float] = {}  # in order, with the plays still to end
@@ -52,7 +52,7 @@ class Script:
                 elif line is not None:
                     self._places[line] = len(self._places)
                     if isinstance(line, CallLine):
-                        self._calls.append(line)
+                        self.call_lines.append(line)
                     else:
                         self._replies.append(line)
                         self._unfinished[line] = line.times
@@ -71,7 +71,7 @@ class Script:
         """The places of the lines that have not been used as often as they were to be."""
         with self.lock:
             replies = [x for x in self._replies if x in self._unfinished or not self._seen[x]]
-            calls = [x for x in self._calls if self._seen[x] < x.after + _finite(x.times)]
+            calls = [x for x in self.call_lines if self._seen[x] < x.after + _finite(x.times)]
             left = {*replies, *calls}
             return [line.where for line in self._places if line in left]
 
@@ -114,7 +114,7 @@ class Script:
         with self.lock:
             first = next(iter(self._unfinished), None)
             reached = len(self._places) if first is None else self._places[first]
-            waiting = (line for line in self._calls if self._places[line] < reached)
+            waiting = (line for line in self.call_lines if self._places[line] < reached)
             chosen = None
             for line in (*waiting, *self.replay.failures):
                 if line.name != short_name(name) or not _concerns(line, path):
