@@ -1,15 +1,14 @@
 """Messages from a JSON history, read by ailia's rules or as OpenAI's clients write it."""
 
+from __future__ import annotations
+
 import base64
 import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from PIL.Image import Image
-
-from ailia_loaders.media import Media, open_media
 from ailia_py.chat.json_input import (
     checked_text,
     field,
@@ -21,6 +20,9 @@ from ailia_py.chat.json_input import (
 from ailia_py.chat.messages import ROLES, Message, ToolCall
 from ailia_py.chat.openai_parts import from_openai_part
 from ailia_py.errors import AiliaError, InvalidInputError
+
+if TYPE_CHECKING:
+    from ailia_loaders.media import Media
 
 __all__ = ["messages_from_json"]
 
@@ -213,6 +215,8 @@ def _part(part: Mapping[str, Any], where: str, allow_paths: bool) -> str | Media
     if kind not in ("image", "audio"):
         raise InvalidInputError(f"{where}.type is {kind!r}; use text, image or audio")
     source = _media_source(part, where, allow_paths)
+    from ailia_loaders.media import open_media  # here, so that text needs no NumPy or Pillow
+
     try:
         return open_media(kind, source)
     except AiliaError as error:
@@ -236,6 +240,8 @@ def _media_source(part: Mapping[str, Any], where: str, allow_paths: bool) -> Any
             raise InvalidInputError(f"{where}.data is not padded Base64: {cause}") from None
     if isinstance(data, bytes | bytearray | memoryview):
         return bytes(data)
+    from PIL.Image import Image
+
     if isinstance(data, Image if part["type"] == "image" else tuple):
         return data
     raise InvalidInputError(f"{where}.data must be a Base64 string, not {kind_of(data)}")

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ailia_loaders.media import open_image
 from ailia_py.chat.json_input import field
 from ailia_py.errors import AiliaError, InvalidInputError
 
@@ -44,6 +43,8 @@ def _image(image: Mapping[str, Any], where: str) -> Any:
     data = from_base64(url, f"{where}.url")
     if image.get("detail") != "low":
         return data
+    from ailia_loaders.media import open_image
+
     try:
         picture = open_image(data).decode()
     except AiliaError as error:

@@ -1,12 +1,16 @@
 """Messages from ailia's message structs, which the C functions and `AiliaLLM.generate` take."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from ailia_loaders.media import Media, open_media, raw_rgb
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
 from ailia_py.chat.history import MAX_MESSAGES
 from ailia_py.chat.messages import Message, message_from_struct
 from ailia_py.errors import AiliaError, InvalidInputError
+
+if TYPE_CHECKING:
+    from ailia_loaders.media import Media
 
 __all__ = ["StructMedia", "StructMessage", "messages_from_structs"]
 
@@ -42,6 +46,8 @@ def messages_from_structs(structs: Sequence[StructMessage]) -> list[Message]:
 
 
 def _open(entry: StructMedia) -> Media:
+    from ailia_loaders.media import open_media, raw_rgb  # here, so that text needs no NumPy
+
     kind, path, data, width, height = entry
     if data is None and path is None:
         raise InvalidInputError("it has neither file_path nor data")

@@ -365,5 +365,6 @@ def test_a_c_program_stays_small_and_never_loads_pytorch(script_file, tmp_path):
     script_file({"reply": "こんにちは 🌸"})
     ran = subprocess.run([program], capture_output=True, text=True, check=True)
     assert ran.stdout == "こんにちは 🌸"
-    assert "libpython" in ran.stderr and "libtorch" not in ran.stderr
+    assert "libpython" in ran.stderr
+    assert "libtorch" not in ran.stderr and "numpy" not in ran.stderr
     assert int(ran.stderr.partition("VmHWM:")[2].split()[0]) * 1024 < 80e6

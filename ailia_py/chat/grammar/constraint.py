@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ailia_py.chat.formats.reply import ReplyParser, State
 from ailia_py.chat.grammar.grammars import Grammars
 from ailia_py.chat.grammar.lark import BLANKS
@@ -60,6 +58,9 @@ class Constraint:
         """Which tokens may come next, as booleans on the CPU; None when all may."""
         if self._idle:
             return None
+        import numpy as np  # here, so that messages and tools can be checked without these
+        import torch
+
         banned = self._banned()
         if (closing := self._closing_token()) is not None:
             mask, banned = np.arange(len(self._grammars.tokenizer)) == closing, []
@@ -71,8 +72,6 @@ class Constraint:
             mask = np.ones(len(self._grammars.tokenizer), np.bool_)
         else:
             return None
-        import torch  # here, so that messages and tools can be checked without it
-
         mask[banned] = False
         return torch.from_numpy(mask)
 

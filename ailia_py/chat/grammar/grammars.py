@@ -6,13 +6,12 @@ import functools
 import threading
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ailia_py.chat.formats import ReplyFormat
 from ailia_py.chat.grammar.lark import parser_limits
 from ailia_py.errors import InvalidInputError
 
 if TYPE_CHECKING:
+    import numpy as np
     from llguidance import LLMatcher, LLTokenizer
 
     from ailia_loaders.tokenizer import Tokenizer
@@ -78,6 +77,8 @@ class Grammars:
             return matcher.deep_copy()
 
     def mask(self, matcher: LLMatcher) -> np.ndarray:
+        import numpy as np
+
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(bits, count=len(self.tokenizer), bitorder="little").view(np.bool_)
 

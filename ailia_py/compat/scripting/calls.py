@@ -1,15 +1,19 @@
 """One ailia call as a trace holds it, and the question that a prompt setter asks."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ailia_loaders.media import AudioMedia, ImageMedia
 from ailia_py.chat import Message, Tool
 from ailia_py.compat.message_structs import StructMedia, StructMessage
+
+if TYPE_CHECKING:
+    from ailia_loaders.media import Media
 
 __all__ = ["CALLS", "OPENERS", "SETTERS", "VERSION", "Call", "Question", "plain", "short_name"]
 
@@ -80,15 +84,9 @@ def _plain(value: Any) -> Any:
         case Tool():
             return {"type": "function", "function": plain(value.definition)}
         case Message():
-            parts = [
-                {"type": "text", "text": x} if isinstance(x, str) else plain(x) for x in value.parts
-            ]
-            return value.to_json() | ({"content": parts} if value.media else {})
-        case ImageMedia() | AudioMedia():
-            sizes = ("width", "height") if value.kind == "image" else ("seconds",)
-            source = {"file_path": plain(value.path)} if value.path else {}
-            facts = {key: getattr(value, key) for key in (*sizes, "digest")}
-            return {"type": value.kind, **source, **facts}
+            return value.to_json() | (
+                {"content": [*map(_part, value.parts)]} if value.media else {}
+            )
         case StructMedia():  # of a call that was refused
             data = None if value.data is None else f"<{type(value.data).__name__}>"
             return _plain(value._asdict() | {"data": data})
@@ -99,6 +97,14 @@ def _plain(value: Any) -> Any:
         case list() | tuple():
             return [_plain(item) for item in value]
     return f"<{type(value).__name__}>"
+
+
+def _part(part: str | Media) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    sizes = ("width", "height") if part.kind == "image" else ("seconds",)
+    source = {"file_path": os.fspath(part.path)} if part.path else {}
+    return {"type": part.kind, **source, **{key: getattr(part, key) for key in (*sizes, "digest")}}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Answers prompts from a script, through the chat format and reply parser that a model's take."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import time
@@ -7,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
-from ailia_loaders.media import Media
 from ailia_py.chat import ChatFormat, Prompt
 from ailia_py.compat.runtime import Capabilities
 from ailia_py.compat.scripting.calls import Question
@@ -17,6 +18,7 @@ from ailia_py.compat.scripting.vocabulary import Piece, Vocabulary
 from ailia_py.errors import AiliaError, ContextFullError, ScriptError, StateError
 
 if TYPE_CHECKING:
+    from ailia_loaders.media import Media
     from ailia_loaders.tokenizer import Tokenizer
 
 __all__ = ["Playback", "check_room", "render", "scripted_chat", "take_line", "vocabulary"]
