@@ -1,6 +1,8 @@
 """The ailia LLM runtime in pure Python: GGUF models as PyTorch modules.
 
 Each name is imported when it is first used, so that `ailia-py --help` does not wait for PyTorch.
+
+PYTEST_DONT_REWRITE, or pytest warns when a package that brings a plugin is already imported.
 """
 
 from importlib import import_module

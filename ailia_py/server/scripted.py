@@ -137,9 +137,10 @@ class _ScriptedEngine:
         question = question or Question([Message("user", (vocabulary().decode(prompt.ids),))])
         script = self._script
         line = take_line(script, replace(question, model=model), len(prompt.ids), self.n_ctx)
-        ids = range(line.prompt_tokens) if line.prompt_tokens else prompt.ids  # only counted
-        playback = Playback(script, line, _respelled(line))
-        return _ScriptedPrompt(**vars(prompt) | {"ids": ids, "playback": playback})
+        changes: dict[str, Any] = {"playback": Playback(script, line, _respelled(line))}
+        if line.prompt_tokens:
+            changes["ids"] = range(line.prompt_tokens)  # from here on, they are only counted
+        return _ScriptedPrompt(**vars(prompt) | changes)
 
     def submit(
         self,

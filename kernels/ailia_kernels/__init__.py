@@ -1,4 +1,7 @@
-"""Packed weights and the hot operations. Knows no model and no file."""
+"""Packed weights and the hot operations. Knows no model and no file.
+
+PYTEST_DONT_REWRITE, or pytest warns when a package that brings a plugin is already imported.
+"""
 
 from . import ops, reference
 from .formats import FORMATS

@@ -1,4 +1,7 @@
-"""Files in, tensors and metadata out."""
+"""Files in, tensors and metadata out.
+
+PYTEST_DONT_REWRITE, or pytest warns when a package that brings a plugin is already imported.
+"""
 
 from .moved import keep_old_paths
 

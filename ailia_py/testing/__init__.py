@@ -1,0 +1,1 @@
+"""For testing programs and libraries that use the ailia API."""
