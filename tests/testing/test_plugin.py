@@ -61,7 +61,8 @@ def test_members(ailia_script):
         model()
     list(model().generate_json(HI, top_k=7))
     assert model().get_response_json()["tool_calls"][0]["function"]["name"] == "f"
-    assert [c.arguments["top_k"] for c in ailia_script.calls if c.name == "SetSamplingParams"] == [7]
+    (sampling,) = (call for call in ailia_script.calls if call.name == "SetSamplingParams")
+    assert sampling.arguments["top_k"] == 7
     assert ailia_script.unused == [f"{__file__}, line 16"]
 
 def test_a_kept_handle_follows_the_next_script(ailia_script, tmp_path):
