@@ -12,6 +12,7 @@ from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media.audio import SAMPLE_RATE, AudioMedia, import_torchaudio
 from ailia_py.models.layers import RMSNorm
 from ailia_py.models.weights import Weights
+from ailia_py.pauses import with_pauses
 
 from .layers import Clamped, check_waveform, convolution, layer_norm
 from .settings import Settings
@@ -206,6 +207,6 @@ class Gemma4AudioTower(nn.Module):
         x = self.conv1d(mel.reshape(-1, *mel.shape[-2:], 1)).flatten(-2)
         x = self.input_projection(x.reshape(*waveform.shape[:-1], *x.shape[1:]))
         distances = _distance_embeddings(like=x)
-        for block in self.blk:
+        for block in with_pauses(self.blk):
             x = block(x, distances)
         return self.mm["input_projection"](self.output_norm(self.pre_encode["out"](x)))

@@ -14,6 +14,7 @@ from ailia_loaders.media import ImageMedia
 from ailia_py.errors import InvalidInputError
 from ailia_py.models.layers import RMSNorm, frozen
 from ailia_py.models.weights import Weights
+from ailia_py.pauses import with_pauses
 
 from .layers import Attention, Clamped, check_pixels, convolution, to_pixels
 from .settings import Settings
@@ -155,7 +156,7 @@ class Gemma4VisionTower(nn.Module):
         rows, columns, width = x.shape[-3:]
         x = (x + by_column[:columns] + by_row[:rows, None]).flatten(-3, -2)
         cos, sin = _rotation(rows, columns, self.head_size, like=x)
-        for block in self.blk:
+        for block in with_pauses(self.blk):
             x = block(x, cos, sin)
         squares = (rows // self.pooled, self.pooled, columns // self.pooled, self.pooled)
         x = x.float().unflatten(-2, squares).mean((-4, -2)).flatten(-3, -2) * math.sqrt(width)

@@ -14,6 +14,7 @@ from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models.layers import frozen
 from ailia_py.models.mrope import grid_ids
 from ailia_py.models.weights import Weights
+from ailia_py.pauses import with_pauses
 
 from .layers import Attention, check_pixels, convolution, layer_norm, to_pixels
 from .settings import Settings
@@ -181,7 +182,7 @@ class Qwen3VLTower(nn.Module):
         x = (x + places.to(x.dtype)).flatten(-2).mT.contiguous()
         cos, sin = _rotation(rows, columns, self.head_size, like=x)
         features = []
-        for index, block in enumerate(self.blk):
+        for index, block in enumerate(with_pauses(self.blk)):
             x = block(x, cos, sin)
             if str(index) in self.deepstack:
                 features.append(self.deepstack[str(index)](_join(x, columns)))

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ailia_py.models.weights import Weights
+from ailia_py.pauses import with_pauses
 
 from .layers import Attention, check_pixels, convolution, layer_norm
 from .settings import Settings
@@ -65,6 +66,6 @@ class Siglip(nn.Module):
         mean, std = pixels.new_tensor([self.image_mean, self.image_std])[..., None, None]
         patches = self.patch_embd(((pixels - mean) / std).to(self.position_embd.dtype))
         x = patches.flatten(-2).mT.contiguous() + self.position_embd
-        for block in self.blk:
+        for block in with_pauses(self.blk):
             x = block(x)
         return torch.unflatten(self.post_ln(x), -2, (self.patches_a_side, -1))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
+
+from ailia_py.pauses import between_blocks
 
 from .errors import api_error
 from .job import Job
@@ -36,38 +39,46 @@ class Dispatcher:
                 self.jobs.append(self._inbox.get(timeout=patience))
         except Empty:
             return
-        while not self._inbox.empty():
-            self.jobs.append(self._inbox.get())
         self._admit()
         self._compute()
         self.jobs = [job for job in self.jobs if not job.done]
 
-    def _admit(self) -> None:
+    def _serve_beside(self, encoding: Job) -> None:
+        """A step for the others, while a job's image or recording is half encoded."""
+        self._admit(encoding)
+        if any(job.running for job in self.jobs if job is not encoding):
+            self._compute(encoding)
+
+    def _admit(self, encoding: Job | None = None) -> None:
         """Give each free slot to the job with the fewest replies running.
 
-        A job stays out of the engine until it has a slot: submitting encodes its media.
+        A job stays out of the engine until it has a slot: submitting encodes its media. While one
+        is `encoding`, its slot is kept for it, and other media waits.
         """
+        while not self._inbox.empty():
+            self.jobs.append(self._inbox.get())
         for job in self.jobs:
-            if job.abandoned:
+            if job.abandoned and not job.done and job is not encoding:
                 job.end(self.engine)
-        free = self.engine.parallel - sum(len(job.running) for job in self.jobs)
-        wanting = [job for job in self.jobs if job.wants_slot] if free else []
-        while free and wanting:
+        passed = {job for job in self.jobs if encoding and job.has_media}
+        slots = self.engine.parallel - (encoding is not None)
+        while sum(len(job.running) for job in self.jobs) < slots and (
+            wanting := [job for job in self.jobs if job.wants_slot and job not in passed]
+        ):
             job = min(wanting, key=lambda job: len(job.running))
             try:
-                started = job.start(self.engine, 1)
+                with between_blocks(partial(self._serve_beside, job)):
+                    started = job.start(self.engine, 1)
             except Exception as error:
-                free += len(job.running)
                 job.end(self.engine, api_error(error, job.prompt_field))
                 started = 0
-            wanting.remove(job)
             if started:  # to the back of the line, or it would win every tie
-                free -= 1
                 self.jobs = [*(other for other in self.jobs if other is not job), job]
-                wanting += [job] if job.wants_slot else []
+            else:
+                passed.add(job)
 
-    def _compute(self) -> None:
-        active = [job for job in self.jobs if job.running]
+    def _compute(self, encoding: Job | None = None) -> None:
+        active = [job for job in self.jobs if job.running and job is not encoding]
         try:
             self.engine.step()
         except Exception as error:  # such as running out of memory, which has no one culprit

@@ -53,6 +53,10 @@ class Job:
     def wants_slot(self) -> bool:
         return self._started < len(self.choices) and not self.done
 
+    @property
+    def has_media(self) -> bool:
+        return any(choice.prompt.media for choice in self.choices)
+
     def start(self, engine: Engine, free_slots: int) -> int:
         """Submit the next choices to `engine`, at most `free_slots`, and return how many."""
         before = self._started
