@@ -70,7 +70,8 @@ def command(
         server = Server(service, listener, queue, api_key, grace_period, origins)
         server.stop_on_signals()
         note(f"Serving {service.name} at {server.url}/v1, with {'an' if api_key else 'no'} API key")
-        server.run()
+        with service.engine.frozen():  # no one else holds the model
+            server.run()
 
 
 def open_service(options: ModelOptions, parallel: int, strict: bool = True) -> "Service":

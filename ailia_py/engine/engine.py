@@ -249,6 +249,20 @@ class Engine:
         with self._computing():
             self._scheduler.warm_up()
 
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Within `with`, the caller promises to change no module, weight or hook of the model.
+
+        Steps then do not look for such changes, which is most of their Python on a GPU.
+        """
+        with self._computing():
+            before = self._scheduler.freeze(True)
+        try:
+            yield
+        finally:
+            with self._computing():
+                self._scheduler.freeze(before)
+
     def step(self) -> None:
         """One forward pass: a token for each decoding reply, and a chunk of waiting prompts.
 

@@ -13,7 +13,7 @@ from ailia_py.errors import AiliaError
 
 from .logprobs import Logprobs, logprobs_of
 from .media import Encoded
-from .sampling import Distribution, Sampler, drawn
+from .sampling import Distribution, Sampler, Shortlist, drawn
 
 __all__ = ["Draft", "Finish", "Generation", "Logprobs"]
 
@@ -61,20 +61,17 @@ class Generation:
                 # With M-RoPE, equal embeddings in another grid must not be taken for a prefix.
                 self.sequence[position] = encoded.key + min(prompt.ids[position] - MEDIA_ID, 0)
         sampler.accept_prompt(self.sequence)
+        self.is_plain = sampler.is_plain and constraint is None  # the highest logits decide alone
         self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
-        self._max_tokens, self._n_ctx = max_tokens, n_ctx
+        self._max_tokens, room = max_tokens, n_ctx - len(self.sequence)
+        self.room = room if max_tokens is None else min(room, max_tokens)  # for more tokens
+        self.needs_preparing = not self.is_plain or top_logprobs is not None
         self._proposed_from: Tensor | None = None  # the logits, if they are to be reported
 
     @property
     def keys(self) -> list[int]:
         """The released name of `sequence`."""
         return self.sequence
-
-    @property
-    def room(self) -> int:
-        """How many more tokens may be generated."""
-        room = self._n_ctx - len(self.sequence)
-        return room if self._max_tokens is None else min(room, self._max_tokens - len(self.tokens))
 
     @property
     def unscored(self) -> range:
@@ -98,6 +95,8 @@ class Generation:
 
     def inputs(self, start: int, stop: int) -> tuple[list[int], Tensor | None]:
         """A stretch of the sequence as ids, and the embeddings of the media in it."""
+        if not self._media:
+            return self.sequence[start:stop], None
         pieces = [
             encoded.embeddings[bisect_left(positions, start) : bisect_left(positions, stop)]
             for positions, encoded in self._media
@@ -105,15 +104,20 @@ class Generation:
         ids = [max(key, -1) for key in self.sequence[start:stop]]
         return ids, torch.cat(pieces) if any(map(len, pieces)) else None
 
-    def advance(self, logits: Tensor, drafts: Sequence[Draft] = ()) -> int:
+    def advance(
+        self, logits: Tensor, drafts: Sequence[Draft] = (), shortlists: Sequence[Shortlist] = ()
+    ) -> int:
         """Commit a token for each row of logits, until one differs from its draft.
 
-        Returns how many drafts were kept.
+        Returns how many drafts were kept. The rows' `shortlists` spare a GPU its many launches.
         """
         kept = 0
         with self._failing_alone():
             for row, draft in zip(logits, [*drafts, None], strict=True):
-                target = self._distribution(row)
+                if shortlists and self.is_plain:
+                    target = self.sampler.among(shortlists[kept])
+                else:
+                    target = self._distribution(row)
                 if draft is None:
                     token = self.sampler.draw(target)
                 else:
@@ -128,24 +132,24 @@ class Generation:
 
     def propose(self, logits: Tensor) -> Tensor:
         """Half of `advance`, for one row: the token [1], still on the device. `settle` follows."""
-        return self.propose_together([self], logits[None])
+        return self.sampler.pick(self.sampler.distribution(logits, self.prepare(logits[None], 0)))
 
-    @staticmethod
-    def propose_together(generations: Sequence["Generation"], logits: Tensor) -> Tensor:
-        """`propose` for each reply and its row of logits, in a few launches for all."""
-        masks: list[Tensor | None] = [None] * len(generations)
-        for row, each in enumerate(generations):
-            each._proposed_from = None if each._top_logprobs is None else logits[row].clone()
-            if each._constraint is not None:
-                with each._failing_alone():
-                    masks[row] = each._constraint.allowed()
-        return Sampler.pick_together([each.sampler for each in generations], logits, masks)
+    def prepare(self, logits: Tensor, row: int) -> Tensor | None:
+        """Before a token is drawn from that row of `logits`: its mask. `settle` follows."""
+        if self._top_logprobs is not None:
+            self._proposed_from = logits[row].clone()
+        if self._constraint is not None:
+            with self._failing_alone():
+                return self._constraint.allowed()
+        return None
 
     def settle(self, token: int) -> None:
         """Commit the proposed token, now that it has been read."""
         if self.finish is None:
-            with self._failing_alone():
+            try:  # `_failing_alone` would double the cost of a token
                 self._commit(drawn(token), self._proposed_from)
+            except AiliaError as error:
+                self.end("error", error)
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
@@ -173,5 +177,6 @@ class Generation:
         self.sampler.accept(token)
         self.sequence.append(token)
         self.tokens.append(token)
+        self.room -= 1
         if self.room <= 0:
             self.end("length" if len(self.tokens) == self._max_tokens else "context")

@@ -1,6 +1,7 @@
 """Runs a flat batch of tokens through the model, replaying a captured step where it can."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import product, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from ailia_py.models.qwen35_assistant import Qwen35Assistant
 from .cache import SlotCache
 from .transfer import send, staged
 
-__all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Runner"]
+__all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Pick", "Runner", "padded"]
 
 Result = TypeVar("Result")
 
@@ -31,22 +32,43 @@ class Chunk(NamedTuple):
     drafts: int = 0  # how many of the last tokens may be taken back
 
 
+class Pick(NamedTuple):
+    """Ends a step, inside its graph: `function(logits, settings)`."""
+
+    function: Callable[[Tensor, Tensor], Any]
+    settings: np.ndarray  # a row for each row of logits
+
+
+def padded(table: np.ndarray, rows: int) -> np.ndarray:
+    """With its last row repeated."""
+    return table if len(table) == rows else table.take(np.arange(rows), 0, mode="clip")
+
+
 class Runner:
-    """A `follower` is an assistant with a cache of its own, which each step extends too."""
+    """A `follower` is an assistant with a cache of its own, which each step extends too.
+
+    `queues` says that the device computes while Python goes on, so that reading from it costs.
+    """
 
     def __init__(
-        self, model: Decoder, cache: SlotCache, follower: Qwen35Assistant | None = None
+        self,
+        model: Decoder,
+        cache: SlotCache,
+        follower: Qwen35Assistant | None = None,
+        queues: bool = False,
     ) -> None:
-        self.model, self.cache, self.follower = model, cache, follower
+        self.model, self.cache, self.follower, self.queues = model, cache, follower, queues
+        self.picked: Any = None  # what the last step's `Pick` gave, with rows for the padding too
+        self._padding = np.array([0, *cache.padding], np.int64)[:, None]
         self._replays: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
 
     def forget_replays(self) -> None:
         """They hold the addresses of the weights and of the cache."""
         self._replays.clear()
 
-    def replay(self, name: str, function: Callable[..., Result], *inputs: Tensor) -> Result:
+    def replay(self, name: Hashable, function: Callable[..., Result], *inputs: Tensor) -> Result:
         """`function(*inputs)`, captured once for each shape. Any later call spoils the result."""
-        key = (name, self.cache.capacity, *(tensor.shape for tensor in inputs))
+        key = (name, self.cache.capacity, *[tensor.shape for tensor in inputs])
         if key in self._replays:
             fixed, replay = self._replays[key]
             for target, tensor in zip(fixed, inputs, strict=True):
@@ -63,10 +85,13 @@ class Runner:
         if not self.model.replayable:
             return None
         if 1 < wanted < tokens:  # one graph for however many replies decode beside a prompt
-            wanted = max(wanted, min(len(self.cache.lengths), tokens - 1))
+            decoding = len(self.cache.lengths) * (1 + self.cache.most_drafts)
+            wanted = max(wanted, min(decoding, tokens - 1))
         return ops.captured_shape(tokens, wanted, self.cache.device)
 
-    def run(self, chunks: Sequence[Chunk], may_replay: bool) -> tuple[Tensor, Tensor | None]:
+    def run(
+        self, chunks: Sequence[Chunk], may_replay: bool, pick: Pick | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """The logits and last hidden states of the wanted rows, in order. Extends the cache."""
         count = 0
         wanted: list[int] = []
@@ -76,59 +101,104 @@ class Runner:
         media = [chunk.media for chunk in chunks if chunk.media is not None]
         shape = self.captured_shape(count, len(wanted)) if may_replay and not media else None
         size, outputs = shape or (count, len(wanted))
-        inputs = [self._table(chunks, size)]
+        table, kept = self._table(chunks, size), None
         if len(wanted) < count:
-            inputs.append(torch.tensor(wanted + wanted[-1:] * (outputs - len(wanted))).long())
-        if shape:
-            logits, hidden = self.replay("step", self._forward, *inputs)
-        else:
-            table, *kept = (send(tensor, self.cache.device) for tensor in inputs)
-            embeddings = torch.cat(media) if media else None
-            logits, hidden = self._forward(table, kept[0] if kept else None, embeddings)
+            kept = torch.from_numpy(padded(np.array(wanted, np.int64), outputs))
+        logits, hidden = self._step(table, kept, pick, bool(shape), media)
         for chunk in chunks:
             self.cache.lengths[chunk.slot] += len(chunk.ids)
         return logits[: len(wanted)], None if hidden is None else hidden[: len(wanted)]
 
-    def run_ahead(self, slots: list[int], tokens: Tensor) -> Tensor:
+    def run_ahead(self, slots: list[int], tokens: Tensor, pick: Pick | None = None) -> Tensor:
         """The logits after one more token in each slot, for tokens that are still on the device.
 
         The cache must have room. Its lengths stay as they are, for whoever uses the result.
         """
         count = len(slots)
         size, _ = self.captured_shape(count, count) or (count, count)
-        table = send(self._table([Chunk(slot, [0], 1) for slot in slots], size), tokens.device)
+        table = send(torch.from_numpy(self._decoding_table(slots, size)), tokens.device)
         torch.clamp(tokens, min=0, out=table[0, :count])
-        return self.replay("step", self._forward, table)[0][:count]
+        return self._step(table, None, pick)[0][:count]
 
-    def warm_up(self, chunk: int, drafts: int) -> None:
-        """Capture the steps of replies with so many drafts, and of prompts in such chunks."""
-        decoding = len(self.cache.lengths) * (1 + drafts)
-        steps = [(count, count) for count in range(1, decoding + 1)]
-        steps += [(count, wanted) for count in range(2, chunk + 1) for wanted in (1, 2)]
+    def warm_up(self, chunk: int, mixed: int, pick: Pick | None = None) -> Tensor | None:
+        """Capture the steps of decoding replies, of a `chunk` of prompts, and of both.
+
+        `mixed` is the most tokens of the last kind. Returns a step's meaningless hidden states.
+        """
+        cache = self.cache
+        decoding = len(cache.lengths) * (1 + cache.most_drafts)
+        steps = [(chunk, 0), *((count, count) for count in range(1, decoding + 1))]
+        # A prompt wants no logits after a full chunk, or where a recurrent state is saved.
+        least = 0 if cache.recurrent.layers else 1
+        steps += product(range(1, max(chunk, mixed) + 1), range(least, min(decoding, 2) + 1))
         shapes = {
             (shape, wanted < tokens)
-            for tokens, wanted in [*steps, (chunk, 0)]
-            if (shape := self.captured_shape(tokens, wanted)) and tokens <= self.cache.n_ctx
+            for tokens, wanted in steps
+            if wanted <= tokens <= len(cache.lengths) * cache.n_ctx
+            and (shape := self.captured_shape(tokens, wanted))
         }
-        # The largest first, whose memory the rest reuse.
-        for (size, outputs), picks in sorted(shapes, reverse=True):
-            wanted = [torch.zeros(outputs, dtype=torch.long)] if picks else []
-            self.replay("step", self._forward, self._table([], size), *wanted)
+        hidden = None
+        for (size, outputs), keeps in sorted(shapes, reverse=True):  # the rest reuse their memory
+            kept = torch.zeros(outputs, dtype=torch.long) if keeps else None
+            _, found = self._step(self._table([], size), kept, pick if outputs else None)
+            hidden = found if outputs else hidden
+        return hidden
+
+    def _step(
+        self,
+        table: Tensor,
+        wanted: Tensor | None,
+        pick: Pick | None,
+        captured: bool = True,
+        media: Sequence[Tensor] = (),
+    ) -> tuple[Tensor, Tensor | None]:
+        """The forward pass, and then the `pick`, whose result goes to `picked`."""
+        inputs = [table] if wanted is None else [table, wanted]
+        own, function = len(inputs), None if pick is None else pick.function
+        if pick is not None:
+            inputs.append(torch.from_numpy(padded(pick.settings, inputs[-1].shape[-1])))
+
+        def step(*given: Tensor) -> tuple[Tensor, Tensor | None, Any]:
+            kept = given[1] if own == 2 else None
+            logits, hidden = self._forward(given[0], kept, torch.cat([*media]) if media else None)
+            return logits, hidden, None if function is None else function(logits, given[own])
+
+        if captured:
+            logits, hidden, self.picked = self.replay(("step", function), step, *inputs)
+        else:
+            logits, hidden, self.picked = step(*(send(x, self.cache.device) for x in inputs))
+        return logits, hidden
 
     def _table(self, chunks: Sequence[Chunk], size: int) -> Tensor:
         """A column for each token, padded to `size`: its id, then the cache's `rows`."""
-        cache, capacity = self.cache, self.cache.capacity
-        cache.reserve(max((cache.lengths[c.slot] + len(c.ids) for c in chunks), default=1))
-        if cache.capacity != capacity:
+        cache = self.cache
+        singles = list(takewhile(lambda chunk: len(chunk.ids) == 1, chunks))
+        table = self._decoding_table([chunk.slot for chunk in singles], size)
+        table[0, : len(singles)], end = [chunk.ids[0] for chunk in singles], len(singles)
+        for slot, ids, _, _, drafts in chunks[len(singles) :]:
+            self._reserve(cache.lengths[slot] + len(ids))
+            start, end = end, end + len(ids)
+            table[:, start:end] = ids, *cache.rows(slot, len(ids), drafts)
+        return torch.from_numpy(table)
+
+    def _decoding_table(self, slots: list[int], size: int) -> np.ndarray:
+        """The `_table` of one token in each slot, but for its id. No loop makes the usual rows."""
+        cache, count = self.cache, len(slots)
+        starts = [cache.lengths[slot] for slot in slots]
+        self._reserve(max(starts, default=0) + 1)
+        table = self._padding.repeat(size, 1)
+        if cache.positions or cache.recurrent.layers:
+            for column, slot in enumerate(slots):
+                table[1:, column : column + 1] = cache.rows(slot, 1)
+        else:
+            table[1:, :count] = slots, starts, [start + 1 for start in starts]
+        return table
+
+    def _reserve(self, length: int) -> None:
+        capacity = self.cache.capacity
+        self.cache.reserve(length)
+        if self.cache.capacity != capacity:
             self.forget_replays()
-        padding = [0, *cache.padding]
-        table: list[list[int]] = [[] for _ in padding]
-        for slot, ids, _, _, drafts in chunks:
-            for row, part in zip(table, (ids, *cache.rows(slot, len(ids), drafts)), strict=True):
-                row += part
-        for row, filler in zip(table, padding, strict=True):
-            row += [filler] * (size - len(row))
-        return torch.from_numpy(np.array(table, np.int64))
 
     def _forward(
         self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None

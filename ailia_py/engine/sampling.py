@@ -1,7 +1,7 @@
 """Logits to a token: top-k, top-p, min-p, temperature, draw. The vocabulary is never sorted."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,11 @@ from .penalties import Penalties, apply_edits
 from .sampling_params import Sampling
 from .transfer import send
 
-__all__ = ["Distribution", "Sampler", "Sampling", "drawn", "largest"]
+__all__ = ["Distribution", "Sampler", "Sampling", "Shortlist", "drawn", "largest", "sample"]
 
 _MIN_TEMPERATURE = 1e-30  # the lowest that float32 can still divide by
+_MOST_BIASES = 16  # that a step's own graph adds: suppressed tokens, a tool opener, stop tokens
+_UNIFORM = 4  # the random number's place in a sampler's `settings`
 _GROUP = 64  # logits whose maximum stands for them in the first round of `largest`
 
 
@@ -29,6 +31,33 @@ class Distribution(NamedTuple):
 
     def probability(self, token: int) -> float:
         return float((self.probabilities * (self.ids == token)).sum())
+
+
+class Shortlist(NamedTuple):
+    """The highest logits of each row: so few that the host can verify drafts by itself."""
+
+    logits: Tensor
+    ids: Tensor
+
+    @staticmethod
+    def of(logits: Tensor, settings: Tensor) -> "Shortlist":
+        """With the biases in each row's `Sampler.settings`."""
+        return Shortlist(*_biased(logits, settings).topk(min(MOST_CANDIDATES, logits.shape[-1])))
+
+    def rows(self) -> list["Shortlist"]:
+        """On the host. Waits for the device."""
+        return list(map(Shortlist, self.logits.cpu(), self.ids.cpu()))
+
+
+def sample(logits: Tensor, settings: Tensor, with_biases: bool = True) -> Tensor:
+    """A token from each row of logits, given a row of `Sampler.settings` for each."""
+    logits = _biased(logits, settings) if with_biases else logits
+    return ops.sample(logits, settings[:, : _UNIFORM + 1].contiguous())
+
+
+def _biased(logits: Tensor, settings: Tensor) -> Tensor:
+    ids, biases = settings[:, _UNIFORM + 1 :].chunk(2, 1)
+    return logits.scatter_add(1, ids.long(), biases.to(logits.dtype))
 
 
 def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -56,6 +85,32 @@ class Sampler:
         self.sampling = sampling
         self._random = random.Random(sampling.seed)
         self._penalties = Penalties(sampling)
+        top_k = sampling.top_k if sampling.temperature > 0 else 1
+        self.fits_kernel = 0 < top_k <= MOST_CANDIDATES
+        # Whether `sample` can draw its tokens, from the model's own logits.
+        self.is_plain = (
+            self.fits_kernel and not self._penalties.counts and len(self.edits) <= _MOST_BIASES
+        )
+        biases = np.zeros((2, _MOST_BIASES))
+        if self.is_plain:
+            biases[:, : len(self.edits)] = self.edits[:, :2].T
+        # A row for `ops.sample`, then the ids of the biases, then their sizes. The next random
+        # number is known early, for a step that is queued ahead.
+        self.settings = np.array(
+            [
+                top_k if self.fits_kernel else 1,
+                sampling.top_p,
+                sampling.min_p,
+                max(sampling.temperature, _MIN_TEMPERATURE),
+                self._random.random(),
+                *biases.flat,
+            ]
+        )
+
+    @property
+    def edits(self) -> np.ndarray:
+        """Its biases and penalties as they stand, for `apply_edits`."""
+        return self._penalties.edits
 
     def __call__(self, logits: Tensor, allowed: Tensor | None = None) -> int:
         return self.draw(self.distribution(logits, allowed))
@@ -70,30 +125,22 @@ class Sampler:
 
     def distribution(self, logits: Tensor, allowed: Tensor | None = None) -> Distribution:
         """What a token is drawn from, given `logits` [vocabulary] and a mask of `allowed` ids."""
-        return self._truncated(self._adjusted([self], logits[None], [allowed])[0])
+        if len(edits := self.edits):
+            logits = logits.clone(memory_format=torch.contiguous_format)
+            apply_edits(logits, send(torch.from_numpy(edits), logits.device))
+        if allowed is not None:
+            logits = logits.masked_fill(~send(allowed, logits.device), -torch.inf)
+        return self.truncated(logits)
 
-    @staticmethod
-    def pick_together(
-        samplers: Sequence["Sampler"], logits: Tensor, masks: Sequence[Tensor | None]
-    ) -> Tensor:
-        """What each sampler would `pick` from its row of logits and its mask: [rows]."""
-        logits, settings, apart = Sampler._adjusted(samplers, logits, masks), [], []
-        for row, sampler in enumerate(samplers):
-            sampling = sampler.sampling
-            top_k = sampling.top_k if sampling.temperature > 0 else 1
-            if 0 < top_k <= MOST_CANDIDATES:
-                temperature = max(sampling.temperature, _MIN_TEMPERATURE)
-                uniform = sampler._random.random()
-                settings.append((top_k, sampling.top_p, sampling.min_p, temperature, uniform))
-            else:
-                settings.append((1, 1, 0, 1, 0))
-                apart.append((row, sampler))
-        tokens = ops.sample(
-            logits, send(torch.from_numpy(np.array(settings, float)), logits.device)
-        )
-        for row, sampler in apart:
-            tokens[row : row + 1] = sampler.pick(sampler._truncated(logits[row]))
-        return tokens
+    def among(self, shortlist: Shortlist) -> Distribution:
+        """The `distribution` of a sampler that `is_plain`, from one row of a shortlist."""
+        ranks, probabilities = self.truncated(shortlist.logits)
+        return Distribution(shortlist.ids[ranks], probabilities)
+
+    def uniform(self) -> float:
+        """Spend the random number in `settings`."""
+        number, self.settings[_UNIFORM] = self.settings.item(_UNIFORM), self._random.random()
+        return number
 
     def draw(self, distribution: Distribution) -> int:
         """A token id from `distribution`. Waits for the device."""
@@ -102,39 +149,20 @@ class Sampler:
     def pick(self, distribution: Distribution) -> Tensor:
         """Draw without waiting for the device: [1], which is -1 if there is no distribution."""
         totals = distribution.probabilities.cumsum(0, dtype=torch.float64)
-        index = torch.searchsorted(totals, totals[-1:] * self._random.random(), right=True)
+        index = torch.searchsorted(totals, totals[-1:] * self.uniform(), right=True)
         return F.pad(distribution.ids, (0, 1), value=-1).index_select(0, index)
 
     def verify(self, target: Distribution, draft: Distribution, token: int) -> int:
         """Keep a drafted token or replace it, so that the result follows `target` exactly."""
-        if self._random.random() * draft.probability(token) < target.probability(token):
+        if self.uniform() * draft.probability(token) < target.probability(token):
             return token
         drafted = draft.probabilities.new_zeros(int(max(draft.ids.max(), target.ids.max())) + 1)
         drafted[draft.ids] = draft.probabilities
         excess = (target.probabilities - drafted[target.ids]).clamp(min=0)
         return self.draw(Distribution(target.ids, excess) if excess.sum() > 0 else target)
 
-    @staticmethod
-    def _adjusted(
-        samplers: Sequence["Sampler"], logits: Tensor, masks: Sequence[Tensor | None]
-    ) -> Tensor:
-        """Logits [rows, vocabulary] after each row's biases, penalties and mask."""
-        device, vocabulary = logits.device, logits.shape[1]
-        edits = [
-            own + np.array([row * vocabulary, 0, 0, 0])
-            for row, sampler in enumerate(samplers)
-            if len(own := sampler._penalties.edits)
-        ]
-        masked = [(row, mask) for row, mask in enumerate(masks) if mask is not None]
-        if edits or masked:
-            logits = logits.clone(memory_format=torch.contiguous_format)
-        if edits:
-            apply_edits(logits, send(torch.from_numpy(np.concatenate(edits)), device))
-        for row, mask in masked:
-            logits[row].masked_fill_(~send(mask, device), -torch.inf)
-        return logits
-
-    def _truncated(self, logits: Tensor) -> Distribution:
+    def truncated(self, logits: Tensor) -> Distribution:
+        """The `distribution` of logits that have had their biases, penalties and mask."""
         if (temperature := self.sampling.temperature) <= 0:
             values, ids = largest(logits, 1)
             return Distribution(ids, values.softmax(0))

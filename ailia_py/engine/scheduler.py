@@ -8,17 +8,20 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakSet
 
+import torch
 from torch import Tensor
 
 from ailia_py.errors import ContextFullError, InvalidInputError
 from ailia_py.models import Decoder
 from ailia_py.models.mrope import SequencePositions
 
+from .batch_sampling import shortlist_with
 from .cache import PagedCache
 from .cache.budget import parse_size
 from .generation import Draft, Generation
 from .lookahead import Lookahead
 from .runner import Chunk, Runner
+from .sampling import Sampler, Sampling
 from .speculation import Proposer
 
 __all__ = ["Scheduler"]
@@ -70,6 +73,7 @@ class Scheduler:
         self._running: list[_Running] = []  # oldest first
         self._resumable: WeakSet[Generation] = WeakSet()  # set aside at least once
         self._fingerprints: list[list[int]] = []
+        self._frozen, self._found = False, (False, False)
 
     @property
     def running(self) -> list[Generation]:
@@ -89,13 +93,32 @@ class Scheduler:
                     self._set_aside()
                 self.cache.evict_all()
 
+    def freeze(self, frozen: bool) -> bool:
+        """Stop looking for changes to the models, or start again. Whether it was frozen."""
+        before, self._frozen = self._frozen, False
+        if frozen:
+            self._notice_changes()
+        self._frozen = frozen
+        return before
+
     def warm_up(self) -> None:
         _, may_replay = self._notice_changes()
-        if may_replay and self._queues and not self.running:
-            self.runner.warm_up(self.chunk, self.cache.most_drafts)
+        if not (may_replay and self._queues) or self.running:
+            return
+        slots = len(self.cache.lengths)
+        mixed = self._prefill_budget(slots) + slots * (1 + self.cache.most_drafts)
+        if self.drafter is None:
+            self._lookahead.warm_up(self.chunk, mixed)
+            return
+        pick = shortlist_with([Sampler(Sampling())])
+        if (hidden := self.runner.warm_up(self.chunk, mixed, pick)) is not None:
+            self.drafter.warm_up(self.runner, hidden[0], torch.from_numpy(pick.settings))
 
     def step(self) -> None:
         hooked, may_replay = self._notice_changes()
+        if may_replay and self._is_steady():
+            self._decode_again()
+            return
         with self._bookkeeping():
             for each in [each for each in self._running if each.generation.finish]:
                 self._running.remove(each)
@@ -110,11 +133,8 @@ class Scheduler:
             self._run_looking_ahead(plan, may_replay, queued)
         else:
             self._run(plan, may_replay)
-        with self._bookkeeping():
-            for running, start, _, _ in [] if hooked else plan:  # a hook may edit what is cached
-                self.cache.share(running.slot, start, running.generation.sequence)
-                if self.cache.lengths[running.slot] in running.checkpoints:
-                    self.cache.save_state(running.slot)
+        if not hooked:  # a hook may edit what is cached
+            self._share([(each.running, each.start) for each in plan])
 
     @contextmanager
     def _bookkeeping(self) -> Iterator[None]:
@@ -125,7 +145,7 @@ class Scheduler:
 
     @property
     def _queues(self) -> bool:
-        return self.cache.device.type in _QUEUING_DEVICES
+        return self.runner.queues
 
     def _start_afresh(self) -> None:
         follower = self.drafter.follower if self.drafter else None
@@ -133,12 +153,17 @@ class Scheduler:
             follower.layer_states() if follower else (),
             min(self.drafter.n_draft, self.chunk) if self.drafter else 0,
         )
-        self.runner = Runner(self.model, self.cache, follower)
+        queues = self.cache.device.type in _QUEUING_DEVICES
+        self.runner = Runner(self.model, self.cache, follower, queues)
         self._lookahead = Lookahead(self.runner)
 
     def _notice_changes(self) -> tuple[bool, bool]:
         """Empty the cache if a model changed. Is the model hooked, and may steps be replayed?"""
         models = [self.model, *(self.drafter.modules if self.drafter else [])]
+        if self._frozen and len(self._fingerprints) == len(models):  # no assistant has joined
+            for model in models:
+                model.watcher.check_files()
+            return self._found
         found = [model.watcher.survey() for model in models]
         if (fingerprints := [each.fingerprint for each in found]) != self._fingerprints:
             while self._running:
@@ -147,16 +172,21 @@ class Scheduler:
             self._start_afresh()
             self._fingerprints = fingerprints
         # A capture holds one device's work.
-        return found[0].hooked, all(each.fusable for each in found) and not self.cache.is_split
+        self._found = found[0].hooked, all(e.fusable for e in found) and not self.cache.is_split
+        return self._found
 
     def _run(self, plan: list[_Planned], may_replay: bool) -> None:
-        logits, hidden = self.runner.run([each.chunk for each in plan], may_replay)
-        row = 0
+        chunks = [each.chunk for each in plan]
+        samplers = [e.running.generation.sampler for e in plan for _ in range(e.chunk.wanted)]
+        pick = shortlist_with(samplers) if self._queues and samplers else None
+        logits, hidden = self.runner.run(chunks, may_replay, pick)
+        row, shortlists = 0, self.runner.picked.rows() if pick else []
         for running, _, chunk, drafts in plan:
             if chunk.wanted and running.generation.unscored:
                 running.generation.score(logits[row : row + chunk.wanted])
             elif chunk.wanted:
-                kept = running.generation.advance(logits[row : row + chunk.wanted], drafts)
+                rows = slice(row, row + chunk.wanted)
+                kept = running.generation.advance(logits[rows], drafts, shortlists[rows])
                 self.cache.lengths[chunk.slot] -= len(drafts) - kept
                 if self.drafter is not None and hidden is not None:
                     running.generation.hidden = hidden[row + kept].clone()
@@ -172,31 +202,80 @@ class Scheduler:
         ahead = may_replay and decodes and self.runner.captured_shape(len(plan), len(plan))
         slots = [chunk.slot for chunk in chunks] if ahead else []
         if logits is None or not ahead:
-            logits, _ = self.runner.run(chunks, may_replay)
+            logits = self._lookahead.run(chunks, ready, may_replay)
         else:
             for slot in slots:
                 lengths[slot] += 1
-        with self._bookkeeping():
-            has_room = all(self.cache.extend(s, lengths[s] + 1) > lengths[s] for s in slots)
         if ready:
-            self._lookahead.advance(ready, slots if has_room else [], logits)
+            self._lookahead.advance(ready, self._if_room(slots), logits, may_replay)
+
+    def _if_room(self, slots: list[int]) -> list[int]:
+        """The slots if each has a place for one more token, or else none."""
+        extend, lengths = self.cache.extend, self.cache.lengths
+        with self._bookkeeping():
+            return slots if all(extend(s, lengths[s] + 1) > lengths[s] for s in slots) else []
+
+    def _is_steady(self) -> bool:
+        """Whether a plan would be just the step that is queued: no reply leaves, and none joins."""
+        queued = self._lookahead.queued
+        return (
+            0 < len(queued) == len(self._running)
+            and not (self.waiting and len(queued) < len(self.cache.lengths))
+            and not any(each.finish for each in queued)
+        )
+
+    def _decode_again(self) -> None:
+        """Most steps on a GPU. A plan would cost the host more than all the rest of them."""
+        generations, lengths = self._lookahead.queued, self.cache.lengths
+        logits, slots = self._lookahead.take(generations), [each.slot for each in self._running]
+        assert logits is not None
+        for slot in slots:
+            lengths[slot] += 1
+        self._lookahead.advance(generations, self._if_room(slots), logits)
+        self._share([(each, lengths[each.slot] - 1) for each in self._running])
+
+    def _share(self, computed: list[tuple[_Running, int]]) -> None:
+        """Offer each reply's new rows, from the given start, to later prompts."""
+        with self._bookkeeping():
+            for running, start in computed:
+                self.cache.share(running.slot, start, running.generation.sequence)
+                if self.cache.lengths[running.slot] in running.checkpoints:
+                    self.cache.save_state(running.slot)
 
     def _plan(self, hooked: bool, may_replay: bool) -> list[_Planned]:
         lengths, plan, admitting = self.cache.lengths, [], True
-        decoding = any(len(r.generation.sequence) - lengths[r.slot] == 1 for r in self._running)
-        budget = max(1, self.chunk // _CHUNK_BESIDE_DECODING) if decoding else self.chunk
+        unseen = [len(each.generation.sequence) - lengths[each.slot] for each in self._running]
+        budget = self._prefill_budget(unseen.count(1))
         index, preemptions = 0, self.preemptions
         # A reply is admitted once the prompts before it are in: it may then find their pages.
         while index < len(self._running) or (admitting and budget > 0 and self._admit(hooked)):
             running, index = self._running[index], index + 1
             start, end = lengths[running.slot], len(running.generation.sequence)
+            if end - start == 1 and (planned := self._one_token(running, start, hooked)):
+                plan.append(planned)
+                continue
             stop = self._chunk_end(running, budget)
             if stop > start and (room := self._find_room(running, stop, hooked)):
                 plan.append(self._chunk(running, room, may_replay))
                 stop = min(room, end)
-                budget -= stop - start if end - start > 1 else 0
+                joins = self._queues and index > len(unseen)  # the budget left no row for it
+                budget -= stop - start if end - start > 1 or joins else 0
             admitting &= stop == end and self.preemptions == preemptions
         return plan
+
+    def _prefill_budget(self, decoding: int) -> int:
+        """The prompt tokens of a step in which so many replies decode."""
+        least = max(1, self.chunk // _CHUNK_BESIDE_DECODING) if decoding else self.chunk
+        # A GPU takes little longer for a whole chunk, and would pad a part of one anyway.
+        rest = self.chunk - decoding * (1 + self.cache.most_drafts)
+        return max(least, rest) if self._queues else least
+
+    def _one_token(self, running: _Running, start: int, hooked: bool) -> _Planned | None:
+        """Most of any plan, made the short way: a reply that decodes, and has room to."""
+        slot, tokens = running.slot, running.generation.tokens
+        if self.drafter is None and tokens and self.cache.extend(slot, start + 1, hooked) > start:
+            return _Planned(running, start, Chunk(slot, tokens[-1:], 1), [])
+        return None
 
     def _chunk_end(self, running: _Running, budget: int) -> int:
         """The length that a reply should reach in this step, its drafts included."""
@@ -207,9 +286,7 @@ class Scheduler:
             return end + min(drafts, generation.room - 1)
         if unscored := generation.unscored:  # the last token, which starts the reply, comes after
             end = unscored[:_SCORED_ROWS].stop
-        elif (
-            drafts
-        ):  # a resumed reply must draft where it would have, or its seed gives other tokens
+        elif drafts:  # resumed, it must draft where it would have, or its seed gives other tokens
             end -= 1
         return min(end, start + budget, *(n for n in running.checkpoints if n > start))
 

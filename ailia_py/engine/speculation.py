@@ -1,6 +1,7 @@
 """Speculative decoding: drafted tokens, for the model to verify in one step."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeAlias
 
 import torch
@@ -12,6 +13,7 @@ from ailia_py.models.stack import BlockStack
 
 from .generation import Draft, Generation
 from .runner import Runner
+from .sampling import Shortlist
 
 __all__ = ["Assistant", "Drafter", "Proposer"]
 
@@ -38,6 +40,9 @@ class Proposer(Protocol):
     ) -> list[Draft]:
         """Up to `most` tokens to follow the newest one of the reply in `slot`."""
 
+    def warm_up(self, runner: Runner, hidden: Tensor, settings: Tensor) -> None:
+        """Capture what `draft` replays, given any hidden state and sampler's settings [1, n]."""
+
 
 @dataclass(frozen=True)
 class Drafter:
@@ -57,12 +62,7 @@ class Drafter:
     def draft(
         self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
     ) -> list[Draft]:
-        writes = self.follower is not None
-
-        def forward(table: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
-            step = runner.cache.step_of(table[1:], assistant=writes)
-            return self.assistant(runner.model.embed(table[:1]), hidden, step)
-
+        writes, forward = self.follower is not None, partial(self._forward, runner)
         if generation.hidden is None:
             return []
         # The newest token is not yet in the cache. An assistant that only reads stays at its
@@ -74,11 +74,27 @@ class Drafter:
             rotary = runner.cache.rotary_rows(slot, position, 1)
             table = torch.tensor([[token], [slot], [position], [position + writes], *rotary])
             position += writes
+            inputs = table, hidden, torch.from_numpy(generation.sampler.settings[None])
             if may_replay:
-                logits, hidden = runner.replay("draft", forward, table, hidden)
+                logits, hidden, shortlist = runner.replay("draft", forward, *inputs)
             else:
-                logits, hidden = forward(table.to(hidden.device), hidden)
-            distribution = generation.sampler.distribution(logits[0, 0])
+                logits, hidden, shortlist = forward(*(x.to(hidden.device) for x in inputs))
+            if shortlist is not None and generation.is_plain:
+                distribution = generation.sampler.among(*shortlist.rows())
+            else:
+                distribution = generation.sampler.distribution(logits[0, 0])
             token = generation.sampler.draw(distribution)
             drafts.append(Draft(token, distribution))
         return drafts
+
+    def warm_up(self, runner: Runner, hidden: Tensor, settings: Tensor) -> None:
+        padding = runner.cache.padding[: 6 if runner.cache.positions else 3]
+        table = torch.tensor([0, *padding])[:, None]
+        runner.replay("draft", partial(self._forward, runner), table, hidden[None, None], settings)
+
+    def _forward(
+        self, runner: Runner, table: Tensor, hidden: Tensor, settings: Tensor
+    ) -> tuple[Tensor, Tensor, Shortlist | None]:
+        step = runner.cache.step_of(table[1:], assistant=self.follower is not None)
+        logits, hidden = self.assistant(runner.model.embed(table[:1]), hidden, step)
+        return logits, hidden, Shortlist.of(logits[0], settings) if runner.queues else None

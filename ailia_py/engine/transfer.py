@@ -20,7 +20,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 def fetch(tensor: Tensor) -> Callable[[], list[int]]:
     """Start reading. The result waits for this tensor, but for nothing queued after it."""
     if not tensor.is_cuda:
-        return tensor.tolist
+        return tensor.tolist().copy  # now, since the next replay overwrites it
     copy = tensor.to("cpu", non_blocking=True)
     arrived = torch.cuda.current_stream(tensor.device).record_event()
 

@@ -77,14 +77,18 @@ class Watcher:
 
     def survey(self) -> Survey:
         _, tree, hooked = self._look()
-        for table in tree.mapped:  # a replayed step would read it without asking
-            table.check_file()
+        self.check_files()
         trained = tree.trained()
         fusable = not (hooked or tree.foreign or (trained and torch.is_grad_enabled()))
         addresses = map(Tensor.data_ptr, tree.weights)
         versions = [*tree.ids, hash(tree.layout()), *addresses]
         versions += map(internals.version, tree.versioned)
         return Survey(hooked, fusable, versions, trained)
+
+    def check_files(self) -> None:
+        """Of the tables that were mapped at the last look: a replayed step reads them unasked."""
+        for table in self._tree.mapped if self._tree else ():
+            table.check_file()
 
     def fusion(self) -> Fusion:
         """Cheaper than `survey`. Warns of each class of foreign module, the first time."""

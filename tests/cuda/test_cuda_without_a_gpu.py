@@ -18,6 +18,7 @@ import seeded_models
 from ailia_kernels import ops, selfcheck, targets
 from ailia_kernels.cuda import graph
 from ailia_py.engine import Sampler, Sampling
+from ailia_py.engine.batch_sampling import BatchSampler, draw_with
 from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.engine.runner import Chunk, Runner
 from ailia_py.engine.speculation import Drafter
@@ -63,21 +64,23 @@ def trace_model(shape, mode):
         patch.setattr(ops, "capture", capture)
         patch.setattr(budget, "_free_memory", lambda device: 1 << 40)
         model = read_model(fake_file(seeded_models.model_layout(shape)), "cuda", mode)
-        runner = Runner(model, PagedCache(model, 4096, memory=1 << 30))
+        runner = Runner(model, PagedCache(model, 4096, memory=1 << 30), queues=True)
         for name, tokens, wanted in (("prefill", 512, 1), ("verify", 4, 4), ("decode", 1, 1)):
             logits, _ = runner.run([Chunk(0, [5] * tokens, wanted)], may_replay=True)
             assert logits.is_cuda and logits.shape == (wanted, shape.vocabulary)
             setattr(found, name, found.captured.pop())
         sampler, mask = Sampler(Sampling()), torch.ones(shape.vocabulary, dtype=torch.bool)
-        with trace() as found.sampling:
-            token = Sampler.pick_together([sampler], logits, [mask])
-            runner.run_ahead([0], token)
-        assert token.is_cuda and not found.captured  # it replayed the decode step
+        token = BatchSampler(runner).draw([sampler], logits, [mask], may_replay=True)
+        found.masked_draw = found.captured.pop()
+        runner.run_ahead([0], token, draw_with([sampler]))
+        found.sampled_decode = found.captured.pop()
+        assert token.is_cuda and runner.picked.is_cuda
         if shape is E2B:
             assistant = Gemma4Assistant(fake_file(assistant_layout()), model)
-            sampler = SimpleNamespace(distribution=sampler.distribution, draw=lambda _: 5)
+            sampler.draw = lambda _: 5
             hidden = torch.empty(shape.width, device="cuda")
             reply = SimpleNamespace(hidden=hidden, sequence=[5, 5], room=9, sampler=sampler)
+            reply.is_plain = False
             assert len(Drafter(assistant, 2).draft(runner, reply, 0, 9, may_replay=True)) == 2
             [found.draft] = found.captured
     return found
@@ -109,7 +112,7 @@ def encoders():
 
 
 def test_cuda_steps_stay_on_the_device(e2b):
-    for trace in (e2b.prefill, e2b.verify, e2b.decode, e2b.draft):
+    for trace in (e2b.prefill, e2b.verify, e2b.sampled_decode, e2b.masked_draw, e2b.draft):
         assert trace.launches and not trace.on_cpu
 
 
@@ -125,9 +128,10 @@ def test_cuda_encoders_stay_on_the_device(encoders):
 
 
 def test_cuda_decode_step_has_at_most_290_launches(e2b):
-    print(len(e2b.decode), "launches, and", len(e2b.sampling), "to sample with a mask")
+    print(len(e2b.decode), "launches, and", len(e2b.sampled_decode), "with the draw")
     assert len(e2b.decode.launches) >= 35 * 7
-    assert len(e2b.decode) <= 290 and len(e2b.sampling) <= 48
+    assert len(e2b.decode) <= 290 and len(e2b.masked_draw) <= 24
+    assert 2 <= len(e2b.sampled_decode) - len(e2b.decode) <= 8
 
 
 def check_builds(traces, capability, may_spill=False):

@@ -129,6 +129,17 @@ def test_changing_a_buffer_empties_the_cache(model):
     assert reply(engine, ids).cached_tokens == 0
 
 
+def test_a_frozen_engine_looks_for_changes_only_before_and_after(model):
+    engine, prompt = Engine(model), Prompt(random_ids(9))
+    reply(engine, prompt, 1)
+    model.output_norm.weight.neg_()
+    with engine.frozen():
+        assert not reply(engine, prompt, 1).cached_tokens
+        model.output_norm.weight.neg_()
+        assert reply(engine, prompt, 1).cached_tokens
+    assert not reply(engine, prompt, 1).cached_tokens
+
+
 def test_clearing_the_cache_shows_a_changed_attribute(model):
     engine, ids = Engine(model), random_ids(20)
     before = reply(engine, ids)

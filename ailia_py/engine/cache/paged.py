@@ -148,11 +148,14 @@ class PagedCache(SlotCache):
 
     def share(self, slot: int, start: int, tokens: list[int]) -> None:
         """Offer the rows just computed, from `start` on, to later sequences. Not after a gap."""
-        sequence = self._sequences[slot]
+        sequence, end = self._sequences[slot], self.lengths[slot]
         if sequence.shared == start:
-            for position in range(start, self.lengths[slot]):
-                sequence.blocks[position // PAGE_TOKENS].tokens.append(tokens[position])
-            sequence.shared = self.lengths[slot]
+            while start < end:
+                index = start // PAGE_TOKENS
+                stop = min(end, (index + 1) * PAGE_TOKENS)
+                sequence.blocks[index].tokens += tokens[start:stop]
+                start = stop
+            sequence.shared = end
 
     def save_state(self, slot: int) -> None:
         """Keep the slot's recurrent state, so that a later sequence can start from here."""
