@@ -1,6 +1,6 @@
 """Seeded Gemma 4 models on one GPU: logits, kernels, speed and memory, beside other engines.
 
-    python benchmarks/gpu.py [--shapes E2B E4B] [--parts Check Packed] [--device cuda:0]
+    python benchmarks/gpu.py [--shapes E2B E4B] [--parts Check Packed] [--device cuda:0] [--quick]
 
 Needs no network. Prints Markdown; exits with 1 if the logits are off or a measurement failed.
 """
@@ -20,6 +20,7 @@ from pathlib import Path
 import gpu_baselines
 import gpu_kernels
 import gpu_serving
+import psutil
 import seeded_models
 import torch
 
@@ -31,6 +32,11 @@ from ailia_py.engine import Engine, KVCache
 from ailia_py.models import Decoder
 
 PACKED_TOLERANCE = 0.10  # what the CPU kernels are held to
+
+# A `Job`'s sizes, from `prompt` on. A 99th percentile needs a hundred requests.
+FULL = 512, 4096, 128, 3, {1: 100, 8: 32, 32: 16}
+QUICK = 512, 1024, 32, 1, {1: 8, 8: 2, 32: 2}
+TINY = 24, 64, 2, 1, {1: 2, 8: 1, 32: 1}
 
 Rows = Iterator[tuple[str, str]]
 
@@ -88,18 +94,23 @@ def ours(job: Job, weights: str) -> Rows:
         return (times[-1] - times[0]) / job.reply
 
     engine = Engine(model, n_ctx=job.depth)
-    yield "decode at depth 0", f"{1 / job.median(lambda: a_token(engine, 0)):,.0f} tokens/s"
+    with engine.frozen():
+        seconds = job.median(lambda: a_token(engine, 0))
+    yield "decode at depth 0", f"{1 / seconds:,.0f} tokens/s"
+    seconds = job.median(lambda: a_token(engine, 0))
+    yield "the same, watching for hooks and edits", f"{1 / seconds:,.0f} tokens/s"
     seconds = job.median(lambda: timed(engine, Prompt(job.ids(job.prompt)), 1)[0])
     yield f"prefill of {job.prompt}", f"{job.prompt / seconds:,.0f} tokens/s"
     odd = job.prompt * 5 // 8 + 1
     seconds = job.median(lambda: timed(engine, Prompt(job.ids(odd)), 1)[0])
     yield f"prefill of {odd}", f"{odd / seconds:,.0f} tokens/s"
-    yield from memory(job, "with a context")
+    yield memory(job, engine)
 
     engine = Engine(
         model, load_projector(job.projector, job.device, weights), n_ctx=2 * job.depth + 512
     )
-    seconds = job.median(lambda: a_token(engine, job.depth))
+    with engine.frozen():
+        seconds = job.median(lambda: a_token(engine, job.depth))
     yield f"decode at depth {job.depth:,}", f"{1 / seconds:,.0f} tokens/s"
 
     def first_token(item: Media) -> float:
@@ -131,20 +142,39 @@ def streams(job: Job) -> Rows:
             engine.cancel(reply)
         return seconds / job.reply
 
-    for count, requests in job.streams.items():
-        engine = Engine(model, n_ctx=job.depth, parallel=count)
+    def serve(count: int, requests: int) -> Rows:
+        engine, start = Engine(model, n_ctx=job.depth, parallel=count), time.perf_counter()
+        engine.warm_up()
+        yield f"warm-up for {count} at once", f"{time.perf_counter() - start:.1f} s"
         if count > 1:
-            rate = count / job.median(lambda engine=engine: a_step(engine))
+            with engine.frozen():
+                rate = count / job.median(lambda: a_step(engine))
             yield f"{count} replies decoding together", f"{rate:,.0f} tokens/s"
         load = gpu_serving.Load(count, requests, job.prompt, 2 * job.reply)
         yield from gpu_serving.served(engine, load)
-    yield from memory(job, f"with {count} contexts")
+        yield memory(job, engine)
+
+    for count, requests in job.streams.items():
+        release_memory(job.device)
+        yield from serve(count, requests)
 
 
-def memory(job: Job, contexts: str) -> Rows:
+def memory(job: Job, engine: Engine) -> tuple[str, str]:
     if job.device.type == "cuda":
-        peak = torch.cuda.max_memory_reserved(job.device) / 1e9
-        yield f"memory {contexts} of {job.depth:,}", f"{peak:.2f} GB, besides CUDA's own"
+        total = f"{torch.cuda.max_memory_reserved(job.device) / 1e9:.2f} GB at the peak"
+    else:
+        total = f"{psutil.Process().memory_info().rss / 1e9:.2f} GB resident"
+    return (
+        f"memory for {engine.parallel} at once",
+        f"{total}; cache {engine.cache_used / 1e6:,.0f} MB",
+    )
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 PARTS: dict[str, Callable[[Job], Rows]] = {
@@ -163,10 +193,7 @@ def report(job: Job, chosen: list[str]) -> bool:
     print("| Part | Measure | Result |\n|---|---|---|")
     succeeded = True
     for part in chosen:
-        gc.collect()
-        if job.device.type == "cuda":
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(job.device)
+        release_memory(job.device)
         try:
             for measure, result in PARTS[part](job):
                 print(f"| {part} | {measure} | {result} |", flush=True)
@@ -182,6 +209,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--shapes", nargs="+", choices=seeded_models.SHAPES, default=["E2B", "E4B"])
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--quick", action="store_true", help="shorter and fewer requests")
     options = parser.parse_args(arguments)
     device = options.device
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -194,9 +222,7 @@ def main(arguments: list[str] | None = None) -> int:
     succeeded = True
     for label in options.shapes:
         shape = seeded_models.SHAPES[label]
-        sizes = (
-            (24, 64, 2, 1, {2: 2}) if label == "tiny" else (512, 4096, 128, 3, {1: 12, 8: 6, 32: 4})
-        )
+        sizes = TINY if label == "tiny" else QUICK if options.quick else FULL
         with tempfile.TemporaryDirectory() as folder:
             model = seeded_models.write(
                 Path(folder, "model.gguf"), seeded_models.model_layout(shape)

@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from statistics import quantiles
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.request import Request, urlopen
+from urllib.request import ProxyHandler, Request, build_opener
 
 if TYPE_CHECKING:
     from ailia_py.engine import Engine
 
-_LONGEST_PAUSE = 0.02  # seconds before each request
+_RAMP = 0.5  # seconds within which the streams start
+_MEAN_PAUSE = 0.01  # seconds before each request
+
+urlopen = build_opener(ProxyHandler({})).open  # the server is on this machine
 
 
 class Load(NamedTuple):
@@ -24,24 +27,25 @@ class Load(NamedTuple):
     longest_reply: int
 
 
-def _stream(url: str, load: Load, seed: int) -> list[tuple[float, int]]:
+def _stream(url: str, load: Load, index: int) -> list[tuple[float, int]]:
     """Each request's seconds to its first text, and its tokens."""
-    chance, results = random.Random(seed), []
+    chance, results = random.Random(f"{index} of {load.streams}"), []
+    time.sleep(chance.uniform(0, _RAMP) if index else 0)
     for _ in range(load.requests):
-        time.sleep(chance.uniform(0, _LONGEST_PAUSE))
+        time.sleep(chance.expovariate(1 / _MEAN_PAUSE))
         length = chance.randint(load.longest_prompt // 16, load.longest_prompt)
         body = {"model": "any", "prompt": [chance.randrange(300, 500) for _ in range(length)]}
         body |= {"max_tokens": chance.randint(load.longest_reply // 2, load.longest_reply)}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
         start, first = time.perf_counter(), None
         with urlopen(request) as response:
-            for line in response:
-                if line.startswith(b"data: {"):
-                    last = line
-                    if first is None and b'"text":""' not in line:
-                        first = time.perf_counter() - start
-        results.append((first, json.loads(last[6:])["usage"]["completion_tokens"]))
+            for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+                if "error" in chunk:
+                    raise RuntimeError(chunk["error"]["message"])
+                if first is None and any(c["text"] or c["finish_reason"] for c in chunk["choices"]):
+                    first = time.perf_counter() - start
+        results.append((first, chunk["usage"]["completion_tokens"]))
     return results
 
 
@@ -61,8 +65,8 @@ def served(engine: "Engine", load: Load) -> Iterator[tuple[str, str]]:
     from ailia_py.server import Service
     from ailia_py.server.web import Server, listen
 
-    engine.warm_up()
     with (
+        engine.frozen(),  # as under `ailia-py serve`
         listen("127.0.0.1", 0) as listener,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
@@ -77,6 +81,6 @@ def served(engine: "Engine", load: Load) -> Iterator[tuple[str, str]]:
     percentiles = quantiles([1000 * wait for wait in waits], n=100, method="inclusive")
     yield (
         f"{load.streams} at once, {len(results)} requests",
-        f"{sum(tokens) / seconds:,.0f} tokens/s; first token in {percentiles[49]:,.0f} ms, "
-        f"{percentiles[98]:,.0f} at the 99th percentile",
+        f"{sum(tokens) / seconds:,.0f} tokens/s; first token in {percentiles[49]:,.0f} ms (p50), "
+        f"{percentiles[98]:,.0f} ms (p99)",
     )

@@ -119,4 +119,5 @@ def test_doctor_finds_a_faulty_cuda_or_cpu_kernel(monkeypatch, capsys, faulty):
 def test_doctor_and_the_cuda_benchmark_pass(device, capsys):
     assert execute(["doctor", "--device", device]) == 0
     assert gpu.main(["--device", device, "--shapes", "tiny"]) == 0
-    assert "first token after 3 s of audio" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "first token after 3 s of audio" in output and "32 at once, 32 requests" in output
