@@ -152,6 +152,13 @@ def test_a_replay_does_not_invent_the_rest_of_a_reply(trace, script_file):
         ask("a")
 
 
+def test_a_trace_that_is_removed_begins_again(trace):
+    AiliaLLM().close()
+    shutil.rmtree(trace.path.parent)
+    AiliaLLM().close()
+    assert [line.get("call", "header") for line in trace.lines()] == ["header", "Create", "Destroy"]
+
+
 def test_a_trace_is_written_over_nothing(trace, script_file, variables, tmp_path):
     script = script_file({"reply": "Mine"})
     (notes := tmp_path / "notes.txt").write_text("Mine")

@@ -77,8 +77,8 @@ def test_a_tool_round_in_messages(site):
 
 def test_completions_and_transcripts(site):
     site.say({"when": {"media": "audio"}, "reply": "Heard."}, {"when": "upon", "reply": " a time"})
-    completion = site.client.completions.create(model="any", prompt="Once upon")
-    assert completion.choices[0].text == " a time"
+    completion = site.post({"prompt": "Once upon"}, "/v1/completions").json()
+    assert completion["choices"][0]["text"] == " a time"
     with wave.open(file := io.BytesIO(), "wb") as recording:
         recording.setparams((1, 2, 16_000, 0, "NONE", ""))
         recording.writeframes(bytes(3200))

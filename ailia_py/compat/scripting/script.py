@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, OrderedDict, deque
 from typing import Any
 
 from ailia_loaders.text_file import read_text
@@ -28,11 +28,11 @@ class Script:
         self.settings: dict[str, Any] = {}
         self.replay = Replay()
         self.lock = threading.RLock()
-        self._replies: list[ReplyLine] = []  # not yet used up
+        self._replies: deque[ReplyLine] = deque()  # not yet used up
         self.call_lines: list[CallLine] = []
         self._seen: Counter[ReplyLine | CallLine] = Counter()
         self._places: dict[ReplyLine | CallLine, int] = {}
-        self._unfinished: dict[ReplyLine, float] = {}  # in order, with the plays still to end
+        self._unfinished = OrderedDict[ReplyLine, float]()  # with the plays still to end
 
     def read(self, path: str | os.PathLike[str]) -> "Script":
         """Add the lines of the script or trace at `path`."""
@@ -50,16 +50,9 @@ class Script:
                 if isinstance(line, dict):
                     self.settings |= line
                 elif line is not None:
-                    self._places[line] = len(self._places)
-                    if isinstance(line, CallLine):
-                        self.call_lines.append(line)
-                    else:
-                        self._replies.append(line)
-                        self._unfinished[line] = line.times
-            for line in set(self._replies).difference(self._current_replies()):
-                self._unfinished.pop(line, None)
-            self._replies = self._current_replies()
-            self._unfinished = {k: n for k, n in self._unfinished.items() if n != float("inf")}
+                    self._append(line)
+            if any("call" in entry or "match" in entry for _, entry in entries):
+                self._drop_replaced()
 
     def setting(self, name: str, path: object = "") -> Any:
         """As the script sets it, or as it was recorded for the file at `path`, or the default."""
@@ -128,8 +121,20 @@ class Script:
             if chosen.failure:
                 raise chosen.failure.error()
 
-    def _current_replies(self) -> list[ReplyLine]:
-        return self.replay.current(self._replies, self.settings.get("match") == "order")
+    def _append(self, line: ReplyLine | CallLine) -> None:
+        self._places[line] = len(self._places)
+        if isinstance(line, CallLine):
+            self.call_lines.append(line)
+            return
+        self._replies.append(line)
+        if line.times != float("inf"):
+            self._unfinished[line] = line.times
+
+    def _drop_replaced(self) -> None:
+        kept = self.replay.current(self._replies, self.settings.get("match") == "order")
+        for line in set(self._replies).difference(kept):
+            self._unfinished.pop(line, None)
+        self._replies = deque(kept)
 
     def _answers(self, line: ReplyLine, question: Question) -> bool:
         if line.recording is None:

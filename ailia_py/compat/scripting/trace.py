@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -17,25 +19,29 @@ class TraceFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
-            separator = self._check_existing()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab", buffering=0) as file:
-                header = separator + _line({"version": VERSION, "recorded_by": _recorder()})
-                file.write(header)
-                # Where the header lies tells this run from all others, without a lock.
-                self._run = file.tell() - len(header) if path.is_file() else 0
-        except OSError as error:
-            raise self._unwritable(error) from None
+        self._begin_run()
 
     def write(self, call: Call) -> None:
-        try:
-            with self._path.open("ab", buffering=0) as file:
-                line = _line(call.to_json() | {"run": self._run})
-                if file.write(line) != len(line):
-                    raise OSError("the disk is full")
-        except OSError as error:
-            raise self._unwritable(error) from None
+        with self._writing():
+            if not self._path.exists():  # a test has removed it, to start afresh
+                self._begin_run()
+            self._append(_line(call.to_json() | {"run": self._run}))
+
+    def _begin_run(self) -> None:
+        with self._writing():
+            header = self._check_existing() + _line(
+                {"version": VERSION, "recorded_by": _recorder()}
+            )
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            # Where the header lies tells this run from all others, without a lock.
+            self._run = self._append(header)
+
+    def _append(self, data: bytes) -> int:
+        """Where `data` now starts; 0 in a pipe."""
+        with self._path.open("ab", buffering=0) as file:
+            if file.write(data) != len(data):
+                raise OSError("the disk is full")
+            return max(0, file.tell() - len(data)) if file.seekable() else 0
 
     def _check_existing(self) -> bytes:
         """What must come before a new line."""
@@ -55,8 +61,13 @@ class TraceFile:
                 return b"" if file.read(1) == b"\n" else b"\n"
         raise ScriptError(f"the trace is not written to {self._path}: {cause}. Name a new file")
 
-    def _unwritable(self, error: OSError) -> ScriptError:
-        return ScriptError(f"cannot write the trace {self._path}: {error.strerror or error}")
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or error
+            raise ScriptError(f"cannot write the trace {self._path}: {cause}") from None
 
 
 def _line(entry: dict[str, Any]) -> bytes:
