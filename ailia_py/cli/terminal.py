@@ -30,8 +30,13 @@ def note(text: str) -> None:
     print(printable(" ".join(text.splitlines())), file=sys.stderr, flush=True)
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], right: int = 0) -> None:
-    """A table on stdout, whose last `right` columns hold numbers. No cell is ever cut short."""
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], right: int = 0, fold: bool = True
+) -> None:
+    """A table on stdout, whose last `right` columns hold numbers. No cell is ever cut short.
+
+    Without `fold`, none is broken to fit the terminal either, so that it can be copied.
+    """
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, heading in enumerate(headings):
         is_number = index >= len(headings) - right
@@ -41,7 +46,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], right: i
     for row in rows:
         table.add_row(*map(printable, row))
     screen = console()
-    if not screen.is_terminal:
+    if not (fold and screen.is_terminal):
         screen.width = 10_000  # one row to a line, for grep
     with screen.capture() as captured:  # by itself, rich would end the program on a closed pipe
         screen.print(table)

@@ -3,7 +3,6 @@
 import math
 import mmap
 import os
-import re
 import stat
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,13 +13,11 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from ailia_loaders.errors import BrokenFileError, FileAccessError, UnsupportedError
-from ailia_loaders.gguf.header import CUT_OFF, TensorEntry, read_header
+from ailia_loaders.gguf.header import CUT_OFF, SPLIT_SUFFIX, TensorEntry, read_header
 from ailia_loaders.gguf.usage import Usage
 from ailia_loaders.gguf.watch import FileWatch
 
 __all__ = ["SPLIT_SUFFIX", "GGUFFile", "TensorInfo"]
-
-SPLIT_SUFFIX = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)

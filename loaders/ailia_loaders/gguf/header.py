@@ -1,6 +1,7 @@
 """Parses the header of one GGUF file, trusting none of its counts and lengths."""
 
 import mmap
+import re
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ from gguf import GGUFValueType
 
 from ailia_loaders.errors import BrokenFileError, UnsupportedError
 
-__all__ = ["CUT_OFF", "Header", "TensorEntry", "read_header"]
+__all__ = ["CUT_OFF", "SPLIT_SUFFIX", "Header", "TensorEntry", "read_header"]
 
 CUT_OFF = "the download was cut off, or the file is damaged"
+SPLIT_SUFFIX = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf\Z", re.IGNORECASE)
 
 # A damaged count can still fit inside a file of many gigabytes, so there are limits as well.
 # The largest real header, Gemma 4's, has 16 MB and 1.3 million values.

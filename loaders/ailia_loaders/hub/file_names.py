@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 
-from ailia_loaders.gguf.file import SPLIT_SUFFIX
+from ailia_loaders.gguf.header import SPLIT_SUFFIX
 
 __all__ = [
     "assistants",
@@ -16,6 +16,7 @@ __all__ = [
     "of_type",
     "parts_of",
     "title",
+    "type_of",
 ]
 
 _PROJECTOR_TYPES = ("BF16", "F16", "F32")
@@ -58,6 +59,12 @@ def named(names: list[str], wanted: str) -> list[str]:
 def title(name: str) -> str:
     """What comes before the type, and so is the same for all files of one model."""
     return _TYPE_ONWARDS.sub("", PurePosixPath(name).stem).lower().rstrip("-_.")
+
+
+def type_of(name: str) -> str:
+    """The type and whatever follows it, such as `UD-Q4_K_XL`. Empty if the name has none."""
+    found = _TYPE_ONWARDS.search(PurePosixPath(SPLIT_SUFFIX.sub(".gguf", name)).stem)
+    return found[0].upper() if found else ""
 
 
 def is_projector(name: str) -> bool:

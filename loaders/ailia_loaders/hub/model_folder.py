@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ailia_loaders.errors import BrokenFileError, FileAccessError
-from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.hub import file_names
+
+if TYPE_CHECKING:
+    from ailia_loaders.gguf.file import GGUFFile
 
 __all__ = ["DEFAULT_TYPE", "NAMED_TEMPLATES", "HeaderCheck", "MissingFileError", "ModelFolder"]
 
-HeaderCheck = Callable[[GGUFFile], object]  # refuses a file by raising, and reads no weight
+HeaderCheck = Callable[["GGUFFile"], object]  # refuses a file by raising, and reads no weight
 
 DEFAULT_TYPE = "Q4_K_M"
 NAMED_TEMPLATES = "additional_chat_templates"  # a checkpoint's folder for them
@@ -67,12 +70,16 @@ class ModelFolder:
         if not self.has_checkpoint:
             raise self._missing("has no config.json with .safetensors weights")
         # Weights come last, so that a folder that has them is complete.
-        self.fetch([name for name in self.files if _SETTINGS.fullmatch(name) or name == _INDEX])
+        self.fetch(self._settings())
         weights = self._weights()
         if check and self._absent(weights):
             check(self.path)
         self.fetch(weights)
         return self.path
+
+    def checkpoint_files(self) -> list[str]:
+        """Every file that `checkpoint` may fetch."""
+        return [*self._settings(), *self._safetensors()]
 
     def gguf_model(self, type: str | None) -> str | None:
         """The name of the GGUF model to load. None means: convert the checkpoint.
@@ -157,6 +164,9 @@ class ModelFolder:
     def _ggufs(self) -> list[str]:
         subfolder = self._subfolder()
         return file_names.gguf_names(name for name in self.files if name.startswith(subfolder))
+
+    def _settings(self) -> list[str]:
+        return [name for name in self.files if _SETTINGS.fullmatch(name) or name == _INDEX]
 
     def _safetensors(self) -> list[str]:
         return [name for name in self.files if name.endswith(".safetensors") and "/" not in name]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from huggingface_hub import constants
 
@@ -19,7 +19,7 @@ from ailia_loaders.errors import BrokenFileError, FileAccessError, UnsupportedEr
 from ailia_loaders.hub.model_folder import HeaderCheck, ModelFolder
 from ailia_loaders.termination import unwinding_on_termination
 
-__all__ = ["known_revisions", "latest_revision"]
+__all__ = ["known_revisions", "latest_revision", "revisions_seen"]
 
 _TIMEOUT_SECONDS = 30
 
@@ -93,6 +93,14 @@ def known_revisions(repository: str, revision: str | None = None) -> Iterator[Mo
         except (OSError, ValueError):  # half written: the hub will be asked again
             continue
         yield ModelFolder(repository, _snapshot(repository, listing.stem), files, listing.stem)
+
+
+def revisions_seen() -> Iterator[tuple[str, str | None]]:
+    """Each pair of arguments for which `known_revisions` may have something."""
+    for folder in sorted(cache_folder().glob("repositories/*--*")):
+        repository = folder.name.replace("--", "/", 1)
+        yield repository, None
+        yield from ((repository, unquote(pinned.name[1:])) for pinned in sorted(folder.glob("@*")))
 
 
 def latest_revision(repository: str, revision: str | None = None) -> ModelFolder:

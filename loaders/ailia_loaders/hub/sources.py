@@ -3,8 +3,8 @@
 import hashlib
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,8 +23,10 @@ from ailia_loaders.hub.model_folder import (
 
 __all__ = [
     "Source",
+    "conversions_folder",
     "find_projector",
     "names_gguf",
+    "pull",
     "resolve_assistant",
     "resolve_checkpoint",
     "resolve_model",
@@ -85,6 +87,31 @@ def resolve_checkpoint(source: Source, check: Callable[[Path], None] | None = No
     return _resolve(source, lambda folder, type: folder.checkpoint(check), of_file=refuse)
 
 
+def pull(
+    source: Source, check: HeaderCheck | None = None, check_projector: HeaderCheck | None = None
+) -> Iterator[Path]:
+    """The model's file and then any projector's, from the revision that the hub has now.
+
+    `check` and `check_projector` are as for `resolve_model`.
+    """
+    location, type = _parse(source)
+    with _preparing(source):
+        if isinstance(location, Address):
+            from ailia_loaders.hub.revisions import latest_revision
+
+            folder = latest_revision(location.repository, location.revision)
+            if folder.note:
+                raise FileAccessError(f"{source} cannot be brought up to date{folder.note}")
+            folder = replace(folder, inner_path=location.inner_path)
+        elif location.is_dir():
+            folder = _local_folder(location)
+        else:
+            raise InvalidInputError(f"{location} is a file on this machine, and needs no pulling")
+        yield _model_in(check, [], folder, type)
+        if projector := _projector_in(check_projector, [], folder, type):
+            yield projector
+
+
 def names_gguf(source: Source) -> bool:
     """Whether `source` picks one GGUF, by type or by name, out of a repository or a folder."""
     return _parse(source)[1] is not None
@@ -115,7 +142,7 @@ def _resolve(
     of_file: Callable[[Path], Result],
 ) -> Result:
     location, type = _parse(source)
-    try:
+    with _preparing(source):
         if isinstance(location, Path):
             return (
                 of_folder(_local_folder(location), type) if location.is_dir() else of_file(location)
@@ -133,6 +160,12 @@ def _resolve(
                 if result is not None or age == 0:  # only the newest can say "there is none"
                     return result
         return of_revision(revisions.latest_revision(*name))
+
+
+@contextmanager
+def _preparing(source: Source) -> Iterator[None]:
+    try:
+        yield
     except AiliaError:
         raise
     except OSError as error:
@@ -178,7 +211,7 @@ def _model_in(
 
     type = (type or DEFAULT_TYPE).upper()
     convert.check_type(type)  # refuses a wrong type before gigabytes are downloaded
-    cached = CachedConversion(_conversions(folder) / f"model-{type}.gguf")
+    cached = CachedConversion(conversions_folder(folder) / f"model-{type}.gguf")
     if not cached.is_current():
         outdated += [cached.path] if cached.version() else []
         checkpoint = folder.checkpoint(convert.check_model)
@@ -196,7 +229,7 @@ def _projector_in(
     from ailia_loaders import convert
     from ailia_loaders.hub.conversions import CachedConversion
 
-    cached = CachedConversion(_conversions(folder) / "mmproj.gguf")
+    cached = CachedConversion(conversions_folder(folder) / "mmproj.gguf")
     if not cached.is_current():
         outdated += [cached.path] if cached.version() else []
         folder.fetch(["config.json"])
@@ -207,6 +240,7 @@ def _projector_in(
     return cached.path
 
 
-def _conversions(folder: ModelFolder) -> Path:
+def conversions_folder(folder: ModelFolder) -> Path:
+    """Where the conversions of this revision of `folder` are kept."""
     label = Path(folder.name).name[:40]
     return cache_folder() / "converted" / f"{label}-{folder.revision[:16]}"
