@@ -12,7 +12,7 @@ from typer import Option
 from ailia_loaders.text_file import read_text
 from ailia_py.errors import InvalidInputError
 
-from .options import SAMPLING_OPTIONS, ModelOptions, local_path, with_model_options
+from .options import CONTEXT_FLAGS, SAMPLING_OPTIONS, ModelOptions, local_path, with_model_options
 from .terminal import console, note, print_table
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ def command(
         Literal["packed", "float32", "bfloat16"] | None,
         Option(metavar="MODE", help="Its `--weights`, if they differ."),
     ] = None,
-    n_ctx: Annotated[int, Option(min=0, show_default="512", help="Tokens in a window.")] = 0,
+    n_ctx: Annotated[
+        int, Option(*CONTEXT_FLAGS, min=0, show_default="512", help="Tokens in a window.")
+    ] = 0,
     chunks: Annotated[int | None, Option(min=1, help="Score only this many windows.")] = None,
     json_file: Annotated[
         Path | None,

@@ -25,11 +25,19 @@ if TYPE_CHECKING:
     from ailia_py.models import Decoder
     from ailia_py.projectors import Projector
 
-__all__ = ["SAMPLING_OPTIONS", "SOURCE_HELP", "ModelOptions", "local_path", "with_model_options"]
+__all__ = [
+    "CONTEXT_FLAGS",
+    "SAMPLING_OPTIONS",
+    "SOURCE_HELP",
+    "ModelOptions",
+    "local_path",
+    "with_model_options",
+]
 
 Command = Callable[..., None]
 
 SOURCE_HELP = "A GGUF file, a safetensors folder, or `owner/repo:TYPE` or a link on the hub."
+CONTEXT_FLAGS = ("--n-ctx", "--ctx-size", "-c")
 SAMPLING_OPTIONS = (
     "temperature",
     "top_k",
@@ -67,7 +75,9 @@ class ModelOptions:
     weights: Annotated[
         Literal["packed", "float32", "bfloat16"], _model(help="How weights are held in memory.")
     ] = "packed"
-    n_ctx: Annotated[int, _model(min=0, help="Tokens of context. 0 is the model's own.")] = 0
+    n_ctx: Annotated[
+        int, _model(*CONTEXT_FLAGS, min=0, help="Tokens of context. 0 is the model's own.")
+    ] = 0
     threads: Annotated[int, _model(min=0, help="CPU threads. 0 is automatic.")] = 0
     mtp: Annotated[
         str | None,

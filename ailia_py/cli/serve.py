@@ -49,6 +49,9 @@ def command(
         str | None,
         Option(metavar="FILE", help="Answer from this script or trace, and load no model."),
     ] = None,
+    alias: Annotated[
+        str | None, Option("--alias", "-a", metavar="NAME", help="The model's name for clients.")
+    ] = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients. Sampling options are their defaults."""
     if not (options.model or script):
@@ -64,6 +67,7 @@ def command(
             service = _scripted_service(local_path(script), options, parallel, strict)
         else:
             service = open_service(replace(options, seed=seed), parallel, strict)
+        service.name = alias or service.name
         if service.engine.model.device.type == "cuda":
             note("Preparing the GPU. The first time, its kernels are compiled.")
         service.engine.warm_up()

@@ -12,23 +12,23 @@ __all__ = ["MAX_TEXT_BYTES", "decode_text", "read_text"]
 MAX_TEXT_BYTES = 64 << 20
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
     """The text of the file at `path`, decoded as `decode_text` does."""
     try:
         with Path(path).open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise FileAccessError(f"cannot read {path}: {error.strerror}") from error
-    return decode_text(data, os.fspath(path))
+    return decode_text(data, os.fspath(path), limit)
 
 
-def decode_text(data: bytes, name: str) -> str:
-    """Decode `data`, which error messages call `name`.
+def decode_text(data: bytes, name: str, limit: int = MAX_TEXT_BYTES) -> str:
+    """Decode `data`, of at most `limit` bytes, which error messages call `name`.
 
     It is UTF-8, or UTF-16 after a byte-order mark. The mark is dropped, and lines end in "\\n".
     """
-    if len(data) > MAX_TEXT_BYTES:
-        raise InvalidInputError(f"{name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    if len(data) > limit:
+        raise InvalidInputError(f"{name} is larger than the limit of {limit >> 20} MiB")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-16" if wide else "utf-8-sig").read()

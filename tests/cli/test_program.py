@@ -18,7 +18,7 @@ def test_help_and_version_do_not_import_torch():
     code = (
         "import sys; from ailia_py.cli import execute\n"
         f"assert not any(execute(line) for line in {lines})\n"
-        "assert 'torch' not in sys.modules"
+        "assert not {'torch', 'prompt_toolkit', 'huggingface_hub'} & sys.modules.keys()"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -90,6 +90,15 @@ def test_the_cache_budget_reaches_the_engine(cli, command, tmp_path, monkeypatch
     own = {"run": ["Hi"], "serve": ["--port", 0], "batch": [tmp_path / "in", tmp_path / "out"]}
     outcome = cli(command, "-m", tiny_llama().gguf(), "--cache-memory", "3MiB", *own[command])
     assert "got 3MiB" in outcome.complaint
+
+
+def test_an_alias_names_the_served_model(cli, monkeypatch):
+    def refuse(self, service, *settings):
+        raise InvalidInputError(f"got {service.card()['id']}")
+
+    monkeypatch.setattr("ailia_py.server.web.Server.__init__", refuse)
+    outcome = cli("serve", "-m", tiny_llama().gguf(), "--port", 0, "--alias", "my/model")
+    assert outcome.complaint.endswith("got my/model")
 
 
 def test_a_sources_projector_is_converted_only_when_it_is_wanted(tmp_path, monkeypatch):

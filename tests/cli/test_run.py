@@ -1,54 +1,19 @@
 import json
 import os
-import select
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import pytest
 import soundfile
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from ailia_loaders.gguf.file import GGUFFile
-from ailia_loaders.tokenizer import Tokenizer
-from ailia_py.cli.chat import pasted_paths
-from ailia_py.engine import Engine
+from ailia_py.cli import execute
 from support import pictures
 from support.assistant import tiny_assistant
-from support.rewrite import rewrite
-from support.scripted import script
-from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
+from support.tiny import tiny_gemma4, tiny_llama
 
 SHAPES = Path(__file__).parents[2] / "examples" / "shapes.png"
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    """Each history that reached the engine, as (role, text or kind of media, ...) tuples."""
-    histories, prompt = [], Engine.prompt
-
-    def spy(self, messages, **options):
-        histories.append([(m.role, *(getattr(p, "kind", p) for p in m.parts)) for m in messages])
-        return prompt(self, messages, **options)
-
-    monkeypatch.setattr(Engine, "prompt", spy)
-    return histories
-
-
-@pytest.fixture
-def saying(monkeypatch):
-    """The start of a command line whose model gives these replies."""
-
-    def start(*replies, tiny=None):
-        path = (tiny or tiny_llama()).gguf()
-        script(monkeypatch, Tokenizer(GGUFFile(path).metadata), *replies)
-        return "run", "-m", path
-
-    return start
 
 
 def test_stdout_has_the_answer_as_written_and_nothing_else(cli, saying, asked):
@@ -133,86 +98,60 @@ def test_ctrl_c_ends_a_single_answer(cli, saying):
     assert outcome == (130, "So far\n", "ailia-py: interrupted\n")
 
 
-def test_a_chat_remembers_and_obeys(cli, saying, asked):
-    typed = ["a", "b\\", "c", "/undo", "", "/system Be kind", "/what", " /tmp is full", "/clear"]
-    outcome = cli(*saying("1", "2", "3", "4"), typed=[*typed, "/usr/bin?", "/exit", "unread"])
-    assert (outcome.status, outcome.out) == (0, "1\n2\n3\n4\n")
-    first = [("user", "a"), ("assistant", "1")]
-    assert asked[1:] == [
-        [*first, ("user", "b\nc")],
-        [("system", "Be kind"), *first, ("user", "/tmp is full")],
-        [("system", "Be kind"), ("user", "/usr/bin?")],
-    ]
-    assert "/what is no command" in outcome.err and "cached" in outcome.err
+@pytest.mark.parametrize("flag", ["-c", "--ctx-size", "--n-ctx"])
+def test_the_contexts_size_has_its_usual_names(cli, saying, flag):
+    assert "a context of 20 " in cli(*saying(), flag, 20, "語" * 20).complaint
+    assert "Invalid value" in cli("eval", "-m", "x", flag, -1).complaint
 
 
-def test_a_chat_survives_ctrl_c_bad_media_and_a_full_context(cli, saying, asked, tmp_path):
-    whole = pictures.encode("PNG", pictures.noise(40, 40))
-    (tmp_path / "cut.png").write_bytes(whole[: len(whole) // 2])
-    (tmp_path / "my shot.png").write_bytes(whole)
-    soundfile.write(tmp_path / "a.wav", np.zeros(1600), 16000)
-    typed = [
-        "first",
-        "/image gone.png",
-        f"/audio {tmp_path}/a.wav",
-        f"/image {tmp_path}/cut.png",
-        "about the damaged picture",
-        "語" * 300,
-        f"/image {tmp_path}/my\\ shot.png ",
-        "last",
-    ]
-    tiny = tiny_idefics3()
-    options = "--mmproj", tiny.mmproj(), "--image-tokens", 4, "--n-ctx", 300
-    outcome = cli(*saying(["Par", KeyboardInterrupt()], "Done", tiny=tiny), *options, typed=typed)
-    assert (outcome.status, outcome.out) == (0, "Par\nDone\n")
-    for cause in ("stopped", "gone.png", "no audio encoder", "cannot decode", "/clear"):
-        assert cause in outcome.err
-    assert asked[-1] == [("user", "first"), ("assistant", "Par"), ("user", "image", "last")]
+@pytest.mark.parametrize("kind", ["pipe", "file", "empty file", "null"])
+def test_input_beside_a_prompt_is_named_and_left_unread(
+    saying, monkeypatch, capsys, tmp_path, kind
+):
+    data = b"next line\n" if kind in ("pipe", "file") else b""
+    (source := tmp_path / "in").write_bytes(data)
+    if kind == "pipe":
+        source, writer = os.pipe()
+        os.write(writer, data)
+        os.close(writer)
+    with open(os.devnull if kind == "null" else source) as stdin:  # noqa: PTH123
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert execute([*map(str, saying("Ok")), "Hi"]) == 0
+        assert stdin.read() == data.decode()
+    assert ("Add - to the prompt" in capsys.readouterr().err) == bool(data)
 
 
-@given(st.text("ab 語'\"\\#%(~", min_size=1, max_size=6).map("f{}.png".format))
-def test_every_way_of_pasting_a_path_finds_it(tmp_path, name):
-    (path := tmp_path / name).touch()
-    escaped = "".join(c if c.isalnum() or c in "/." else f"\\{c}" for c in str(path))
-    for pasted in (str(path), shlex.quote(str(path)), escaped, path.as_uri()):
-        assert pasted_paths(pasted) == [str(path)]
-    assert pasted_paths(f"{escaped} {shlex.quote(str(path))}") == [str(path)] * 2
+def test_a_pictures_path_in_a_single_prompt_stays_text(cli, saying, asked):
+    assert "--image gives the file" in cli(*saying("Ok"), f"Describe {SHAPES}").err
+    assert asked == [[("user", f"Describe {SHAPES}")]]
 
 
-def test_a_chat_in_a_real_terminal():
-    pty = pytest.importorskip("pty")
-    ours, theirs = pty.openpty()
-    take_terminal = (
-        "import os, signal, sys; os.login_tty(0);"
-        "signal.signal(signal.SIGINT, signal.SIG_DFL);"  # a background job inherits it ignored
-        "os.execv(sys.executable, sys.argv[1:])"
-    )
-    endless = "--frequency-penalty=-100"  # the first token repeats, and no stop token can win
-    arguments = "-m", "ailia_py", "run", "-m", tiny_llama().gguf(), endless
-    command = [sys.executable, "-c", take_terminal, sys.executable, *arguments]
-    process = subprocess.Popen(command, stdin=theirs)
-    os.close(theirs)
+SCHEMA = {
+    "type": "object",
+    "properties": {"sure": {"type": "boolean"}, "city": {"enum": ["Paris", "東京"]}},
+    "required": ["sure", "city"],
+}
 
-    def read_until(is_done):
-        seen = b""
-        while not is_done(seen):
-            assert select.select([ours], [], [], 120)[0], seen
-            seen += os.read(ours, 4096)
-        return seen
 
-    try:
-        read_until(lambda seen: b"> " in seen)
-        os.write(ours, b"Hello\n")
-        read_until(lambda seen: len(seen) > 60)
-        os.write(ours, b"\x03")
-        read_until(lambda seen: b"> " in seen.partition(b"(stopped")[2])
-        os.write(ours, b"/undo\n")
-        read_until(lambda seen: b"> " in seen.partition(b"Forgot the last")[2])
-        os.write(ours, b"\x04")
-        assert process.wait(120) == 0
-    finally:
-        process.kill()
-        os.close(ours)
+@pytest.mark.parametrize("form", ["inline", "file", "wrapped", "base model"])
+def test_an_answer_fits_the_json_schema(cli, base_model, tmp_path, form):
+    schema = json.dumps({"name": "a", "schema": SCHEMA} if form == "wrapped" else SCHEMA, indent=1)
+    if form == "file":
+        (tmp_path / "a b.json").write_text(schema, "utf-8-sig", newline="\r\n")
+        schema = tmp_path / "a b.json"
+    model = base_model if form == "base model" else tiny_llama().gguf()
+    outcome = cli("run", "-m", model, "--json-schema", schema, "Hi")
+    assert outcome.status == 0 and "not enforced" not in outcome.err
+    jsonschema.validate(json.loads(outcome.out), SCHEMA)
+
+
+def test_json_that_may_be_wrong_is_never_silent(cli):
+    start = "run", "-m", tiny_llama().gguf(), "Hi", "--max-tokens", 1, "-j"
+    outcome = cli(*start, "{}")
+    assert outcome.status == 1 and "cut off by --max-tokens" in outcome.err
+    assert "'uniqueItems' cannot" in cli(*start, '{"type": "array", "uniqueItems": true}').err
+    for schema, cause in ("{a}", "not valid JSON"), ("[]", "object"), ("gone.json", "cannot read"):
+        assert cause in cli("run", "-m", "absent.gguf", "-j", schema, "Hi").complaint
 
 
 def test_smollm_knows_the_capital_of_france(cli, smollm):
@@ -236,11 +175,6 @@ def test_smolvlm_names_the_shapes(cli, smolvlm):
 def test_smolvlm_names_the_shapes_in_every_format(cli, smolvlm, tmp_path, format):
     (path := tmp_path / f"picture.{format}").write_bytes(pictures.encode(format))
     describe(cli, smolvlm, path)
-
-
-@pytest.fixture
-def base_model(tmp_path):
-    return rewrite(tiny_llama().gguf(), tmp_path / "base.gguf", {"tokenizer.chat_template": None})
 
 
 def test_a_model_with_no_template_continues_the_text(cli, base_model):

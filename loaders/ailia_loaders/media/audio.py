@@ -10,7 +10,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from operator import itemgetter
@@ -60,6 +60,7 @@ class AudioMedia:
     samples: int  # at 16 kHz
     _blocks: Callable[[], Iterator[torch.Tensor]] = field(repr=False, compare=False)
     path: Path | None = field(default=None, compare=False)  # if it was read from a file
+    content: Content | None = field(default=None, repr=False, compare=False)  # if it came encoded
 
     @property
     def seconds(self) -> float:
@@ -103,7 +104,8 @@ def open_audio(source: AudioSource) -> AudioMedia:
     if isinstance(source, np.ndarray) or _is_tensor(source):
         raise InvalidInputError("a waveform needs its sample rate: pass (waveform, rate)")
     content = read_content("audio", source, MAX_BYTES)
-    return _describe(content, digest_of("audio", content.data), partial(_read_blocks, content))
+    audio = _describe(content, digest_of("audio", content.data), partial(_read_blocks, content))
+    return replace(audio, content=content)
 
 
 def import_torchaudio() -> ModuleType:

@@ -55,6 +55,7 @@ class ImageMedia:
     height: int
     _decode: Callable[[], Image.Image] = field(repr=False, compare=False)
     path: Path | None = field(default=None, compare=False)  # if it was read from a file
+    content: Content | None = field(default=None, repr=False, compare=False)  # if it came encoded
 
     def decode(self) -> Image.Image:
         """A new Pillow image in RGB mode."""
@@ -77,7 +78,9 @@ def open_image(source: ImageSource) -> ImageMedia:
     if orientation >= 5:
         width, height = height, width
     decode = partial(_decode, content, orientation)
-    return ImageMedia(digest_of("image", content.data), width, height, decode, content.path)
+    return ImageMedia(
+        digest_of("image", content.data), width, height, decode, content.path, content
+    )
 
 
 def raw_rgb(data: bytes | bytearray | memoryview, width: int, height: int) -> ImageMedia:
