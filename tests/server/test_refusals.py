@@ -14,6 +14,7 @@ from ailia_py.engine import Engine
 from ailia_py.server import CHAT_URL, COMPLETION_URL, MAX_BODY_BYTES, Service, api_error
 from ailia_py.server.web import exchange
 from support.chat import call, calling, record, result, tool, user
+from support.protocols import JSON, places_in
 from support.serving import HELLO, serving
 
 SHAPES = Path(__file__).parents[2] / "examples" / "shapes.png"
@@ -166,13 +167,6 @@ def test_the_api_key(llama_model):
         assert site.chat(max_tokens=1).usage.completion_tokens == 1
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=4),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
-    max_leaves=3,
-)
-
-
 @settings(max_examples=400)
 @given(data=st.data())
 def test_no_value_anywhere_is_the_servers_fault(gemma, data):
@@ -188,13 +182,7 @@ def test_no_value_anywhere_is_the_servers_fault(gemma, data):
         "seed": 1,
     }
 
-    def places(value):
-        if isinstance(value, dict | list):
-            for key in value if isinstance(value, dict) else range(len(value)):
-                yield value, key
-                yield from places(value[key])
-
-    owner, key = data.draw(st.sampled_from(list(places(body))))
+    owner, key = data.draw(st.sampled_from(list(places_in(body))))
     owner[key] = data.draw(JSON)
     try:
         Service(gemma.engine, "tiny").job(CHAT_URL, body)

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import get_args
 
+from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from support.chat import Q, record
@@ -18,6 +19,19 @@ PNG = base64.b64encode((Path(__file__).parents[2] / "examples/shapes.png").read_
 PICTURE = f"data:image/png;base64,{PNG}"
 STOCK = {"name": "stock", "description": "Counts.", "parameters": record(sku={"type": "string"})}
 THOUGHT = "<|channel>thought\nLet me see.<channel|>"
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=3,
+)
+
+
+def places_in(value):
+    """Each container within the JSON `value`, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places_in(value[key])
 
 
 def gemma_call(name="stock", **arguments):

@@ -58,6 +58,7 @@ class Exchange(Response):
         self._state, self._url, self._route = desk, url, desk.routes[url]
         self._wakeup = asyncio.Event()
         self._begun = False  # the status has been sent
+        self._silent_since = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, start, status, job = self._state, time.monotonic(), 200, None
@@ -100,7 +101,9 @@ class Exchange(Response):
         try:
             sent, done = 0, False
             while not done:
-                await self._wait(job, send)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(wakeup.wait(), self._patience(job))
+                wakeup.clear()
                 if disconnected.done():
                     writer.client_left()
                     raise ClientDisconnect
@@ -109,6 +112,8 @@ class Exchange(Response):
                 if job.request.stream and job.error is None and (deltas := job.deltas[sent:]):
                     sent += len(deltas)
                     await self._write(job, writer.frame(writer.events(job, deltas)), send)
+                if not done and self._patience(job) == 0:
+                    await self._write(job, _keep_alive(job), send)
             if job.error is not None:
                 raise job.error
             if job.request.stream:
@@ -123,21 +128,15 @@ class Exchange(Response):
             job.abandoned, job.wake = True, lambda: None
             disconnected.cancel()
 
-    async def _wait(self, job: Job, send: Send) -> None:
-        """Until there is news of the job or the client, keep the connection from falling silent."""
-        stream, writer = job.request.stream, job.shape
-        while not self._wakeup.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    KEEP_ALIVE_SECONDS if stream or self._begun else STATUS_SECONDS
-                ):
-                    await self._wakeup.wait()
-                    break
-            if stream:
-                await self._write(job, writer.frame(writer.keep_alive(job)) or ":\n\n", send)
-            elif writer.media_type == JSON:  # which may begin with any amount of space
-                await self._write(job, " ", send)
-        self._wakeup.clear()
+    def _patience(self, job: Job) -> float | None:
+        """The seconds for which the connection may yet be silent."""
+        if job.request.stream or self._begun:
+            limit = KEEP_ALIVE_SECONDS
+        elif job.shape.media_type == JSON:
+            limit = STATUS_SECONDS
+        else:  # nothing can be put before plain text
+            return None
+        return max(0, self._silent_since + limit - time.monotonic())
 
     async def _write(self, job: Job, text: str, send: Send, more: bool = True) -> None:
         if not self._begun:
@@ -146,6 +145,8 @@ class Exchange(Response):
             headers = ignored_header(job.ignored) | _UNBUFFERED | {"content-type": kind}
             raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
             await send({"type": "http.response.start", "status": 200, "headers": raw})
+        if text:
+            self._silent_since = time.monotonic()
         await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
 
@@ -153,6 +154,12 @@ def error_response(error: ApiError, headers: Any = None, path: str = "") -> Resp
     """In the protocol of the route at `path`, by default OpenAI's."""
     headers = headers or _HEADERS.get(error.status)
     return Response(encode(error_body(path, error)), error.status, headers, JSON)
+
+
+def _keep_alive(job: Job) -> str:
+    if not job.request.stream:
+        return " "  # JSON may begin with any amount of it
+    return job.shape.frame(job.shape.keep_alive(job)) or ":\n\n"
 
 
 def _response(answer: Answer) -> Response:
