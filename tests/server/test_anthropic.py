@@ -160,6 +160,14 @@ def test_a_last_assistant_message_is_continued(gemma, shown):
     assert message["content"] == [text(" blue.")]
 
 
+def test_a_thread_is_never_continued_without_its_history(gemma):
+    first = ask(gemma, "Ok", thread={"type": "create"})
+    thread = {"type": "continue", "previous_message_id": first["id"]}
+    response = gemma.post({"messages": [user("And?")], "thread": thread}, MESSAGES)
+    assert response.status_code == 404
+    assert response.json()["error"]["details"] == {"error_code": "thread_not_found"}
+
+
 def test_a_format_is_enforced(gemma):
     answer = {"type": "json_schema", "schema": record(sure={"type": "boolean"})}
     for fields in ({"output_config": {"format": answer}}, {"output_format": answer}):

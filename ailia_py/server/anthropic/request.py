@@ -9,7 +9,7 @@ from ailia_py.chat.history import MAX_MESSAGES
 from ailia_py.chat.json_input import field, well_formed
 from ailia_py.errors import InvalidInputError
 
-from ..errors import blaming
+from ..errors import ApiError, blaming
 from ..job import Job
 from ..requests import Object
 from ..service import Service
@@ -72,6 +72,8 @@ class MessagesRequest(Object):
     output_config: OutputConfig = OutputConfig()
     output_format: dict[str, Any] | None = Field(None, description="As `output_config.format`.")
     cache_control: Any = Field(None, description="Every prefix is cached anyway.")
+    thread: dict[str, Any] | None = Field(None, description="None is kept, so none is continued.")
+    compaction: None = None  # declared to be refused: it asks for a summary in place of an answer
 
 
 def create_message(service: Service, body: Any) -> Job:
@@ -95,6 +97,11 @@ def count_message_tokens(service: Service, body: Any) -> Answer:
 
 def _translated(request: MessagesRequest) -> Translation:
     chat = Translation(request)
+    if request.thread and request.thread.get("type") != "create":
+        # Only the last turn has come. On this code, the SDK sends the whole conversation.
+        message = "thread was not found: this server keeps none; send all the messages"
+        raise ApiError(message, "thread", status=404, code="thread_not_found")
+    chat.skipped += ["thread"] if request.thread else []
     with blaming("system"):
         for block, where in _blocks(request.system, "system"):
             if (text := field(block, "text", str, where)) and not text.startswith(_ATTRIBUTION):

@@ -34,7 +34,8 @@ _DELTAS: dict[type, tuple[str, str]] = {
 
 def anthropic_error(error: ApiError) -> Json:
     kind = _ERRORS.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    details = {"details": {"error_code": error.code}} if error.code else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
 
 
 def anthropic_card(card: Json) -> Json:
