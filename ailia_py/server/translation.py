@@ -71,7 +71,7 @@ class Translation:
             self.add_message(role, where)
 
     def add_part(self, part: Json, where: str) -> None:
-        """Add one of chat's content parts to the last message, as the next three methods do."""
+        """Add one of chat's content parts to the last message, as the next four methods do."""
         self.messages[-1]["content"].append(part)
         self.places[self._last_part()] = where
 
@@ -81,6 +81,10 @@ class Translation:
         path = self._last_part()
         self.places[f"{path}.image_url"] = where
         self.places[f"{path}.image_url.url"] = f"{where}.{key}"
+
+    def add_audio(self, data: str, where: str, key: str) -> None:
+        self.add_part({"type": "input_audio", "input_audio": {"data": data}}, where)
+        self.places[f"{self._last_part()}.input_audio.data"] = f"{where}.{key}"
 
     def add_thought(self, text: str) -> None:
         if text:

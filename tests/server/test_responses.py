@@ -22,6 +22,7 @@ from support.protocols import (
     named_events,
     read_response,
 )
+from support.recordings import encode, tone
 from support.serving import wait_until
 
 TOOL = {"type": "function", **STOCK}
@@ -123,6 +124,12 @@ def test_all_that_a_client_sends_reaches_the_model(gemma, shown, client):
     response = respond(gemma, "Done.", model="gpt-5", **body)
     assert (response["status"], said(response)) == ("completed", [("message", "Done.")])
     assert [each for each in texts if each not in shown()] == []
+
+
+def test_a_recording_is_heard(gemma, submitted):
+    url = "data:audio/wav;base64," + base64.b64encode(encode(tone(16_000, 0.2), 16_000)).decode()
+    respond(gemma, "Ok", input=[user([{"type": "input_audio", "audio_url": url}])])
+    assert [placed.media.kind for placed in submitted[0].prompt.media] == ["audio"]
 
 
 def test_what_is_skipped_is_named(llama):
@@ -302,6 +309,10 @@ def showing(**part):
         (showing(image_url="/etc/picture.png"), "input[0].content[1].image_url", "reads no file"),
         (showing(file_id="file-1"), "input[0].content[1]", "nothing is fetched"),
         (showing(image_url=PICTURE[:2000]), "input[0]", "decode"),
+        (showing(type="input_audio", audio_url="?"), "input[0].content[1].audio_url", "Base64"),
+        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0].type", "OpenAI"),
+        ({"input": [user("Hi"), {"type": "compaction_trigger"}]}, "input[1].type", "summary"),
+        ({"input": [user("Hi"), {"type": "configuration_update"}]}, "input[1].type", "itself"),
         ({"previous_response_id": "resp_1"}, "previous_response_id", "not found"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"n": 2}, "n", "not supported"),

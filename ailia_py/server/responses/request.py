@@ -26,6 +26,12 @@ RESPONSES_URL = "/v1/responses"
 
 _LOGPROBS = "message.output_text.logprobs"
 _CONTENT_KEYS = {"content", "text", "image_url", "file_data"}
+# Items that cannot be skipped, as the answer would be to another question.
+_UNREADABLE = {
+    "compaction": "only OpenAI can read it; send the messages that it stands for",
+    "compaction_trigger": "no history is compacted here; ask the model for a summary",
+    "configuration_update": "set reasoning, text and tools in the request itself",
+}
 _ECHOED = {
     "instructions",
     "max_output_tokens",
@@ -189,6 +195,8 @@ def _add_item(chat: Translation, item: Json, where: str) -> None:
         case "function_call_output" | "custom_tool_call_output":
             chat.add_message("tool", where, tool_call_id=field(item, "call_id", str, where))
             _add_content(chat, item, "output", where)
+        case kind if kind in _UNREADABLE:
+            raise InvalidInputError(f"{where}.type is {kind!r}: {_UNREADABLE[kind]}")
         case kind if item.keys() & _CONTENT_KEYS:
             raise InvalidInputError(f"{where}.type is {kind!r}; content belongs in a message")
         case _:  # the record of a hosted tool
@@ -213,6 +221,8 @@ def _add_content(chat: Translation, item: Json, key: str, owner: str) -> None:
             case "input_file":
                 name = field(part, "filename", str, where, required=False) or ""
                 chat.add_part(file_part(part, "file_data", name, where), where)
+            case "input_audio" if "audio_url" in part:
+                chat.add_audio(field(part, "audio_url", str, where), where, "audio_url")
             case "text" | "refusal" | "image_url" | "input_audio":  # as chat writes them
                 chat.add_part(part, where)
             case kind:
