@@ -24,6 +24,7 @@ def site(llama_model):
 
 def preflight(site, origin):
     asks = {"Method": "POST", "Headers": "authorization,content-type,x-stainless-os"}
+    asks["Private-Network"] = "true"
     headers = {f"Access-Control-Request-{name}": value for name, value in asks.items()}
     return requests.options(site.url + CHAT_URL, headers=headers | {"Origin": origin})
 

@@ -56,6 +56,7 @@ class Origins:
             allow_origin_regex=".*",
             allow_methods=["*"],
             allow_headers=["*"],
+            allow_private_network=True,  # Chrome asks when a public page calls a local server
             expose_headers=[IGNORED_HEADER, "Retry-After"],
         )
 
