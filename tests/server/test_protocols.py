@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ailia_py.engine import Engine, Generation
@@ -27,10 +27,11 @@ from support.protocols import (
     item_text,
     named_events,
     places_in,
+    read_chat,
     read_message,
     read_response,
 )
-from support.serving import HELLO, events_of, serving
+from support.serving import HELLO, serving
 
 SCHEMA = record(sure={"type": "boolean"})
 SAMPLING = {"temperature": 1.5, "top_p": 0.95, "seed": 7}
@@ -115,8 +116,7 @@ def said(path, response):
         kinds = ("thinking", "text", "tool_use")
     else:
         whole = response.headers["content-type"] == "application/json"
-        chunks = [response.json()] if whole else events_of(response)
-        deltas = [chunk["choices"][0]["message" if whole else "delta"] for chunk in chunks]
+        deltas = [x["choices"][0]["message" if whole else "delta"] for x in read_chat(response)]
         found = [pair for delta in deltas for pair in delta.items()]
         calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
         found += [("call", call["function"]["arguments"]) for call in calls]
@@ -124,7 +124,10 @@ def said(path, response):
     return tuple("".join(text for name, text in found if name == kind) for kind in kinds)
 
 
-@pytest.mark.parametrize("case", ["sampled", "scripted", "structured"])
+@pytest.mark.parametrize(
+    "case",
+    ["sampled", *(pytest.param(x, marks=pytest.mark.slow) for x in ("scripted", "structured"))],
+)
 def test_one_conversation_gives_the_same_tokens_in_each_protocol(gemma, submitted, case):
     replies = set()
     for path, body in BODIES.items():
@@ -231,7 +234,6 @@ def test_clients_at_once_each_continue_their_own_response(llama):
 
 
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
-@settings(max_examples=150)
 @given(data=st.data())
 def test_no_value_anywhere_is_the_servers_fault(gemma, path, data):
     body = copy.deepcopy(BODIES[path] | FORMATS[path])

@@ -1,4 +1,4 @@
-"""Readers of the Responses and Messages streams, which check each event and its order."""
+"""Readers of each protocol's responses, which check each event and its order."""
 
 import base64
 import importlib.util
@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import get_args
 
 from hypothesis import strategies as st
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
+from ailia_py.server import CHAT_URL
 from support.chat import Q, record
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -54,6 +56,20 @@ def named_events(response):
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
     return events
+
+
+def read_chat(response):
+    """The completion, or its chunks, in a list."""
+    assert response.status_code == 200, response.text
+    if response.headers["content-type"] == "application/json":
+        ChatCompletion.model_validate(response.json())
+        return [response.json()]
+    *frames, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    chunks = [json.loads(frame.removeprefix("data: ")) for frame in frames]
+    for chunk in chunks:
+        ChatCompletionChunk.model_validate(chunk)
+    return chunks
 
 
 def read_response(response):
@@ -121,3 +137,6 @@ def read_message(response):
             block = None
     assert block is None
     return message | ending["delta"] | {"usage": message["usage"] | ending["usage"]}
+
+
+READERS = {CHAT_URL: read_chat, RESPONSES: read_response, MESSAGES: read_message}

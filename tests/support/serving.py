@@ -84,9 +84,9 @@ class Site:
 
 
 @contextmanager
-def serving(engine, **options):
+def serving(engine, sampling=None, **options):
     with listen("127.0.0.1", 0) as listener:
-        server = Server(Service(engine, "tiny"), listener, **options)
+        server = Server(Service(engine, "tiny", sampling), listener, **options)
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         try:
