@@ -50,13 +50,13 @@ class ReasoningOptions(Object):
     model_config = ConfigDict(extra="allow")
 
     effort: str | None = None
-    summary: str | None = Field(None, description="With any, thoughts come as the summary.")
+    summary: str | None = Field(default=None, description="With any, thoughts come as the summary.")
 
 
 class TextOptions(Object):
     model_config = ConfigDict(extra="allow")
 
-    format: dict[str, Any] = Field({"type": "text"})
+    format: dict[str, Any] = Field(default={"type": "text"})
     verbosity: str | None = None
 
 

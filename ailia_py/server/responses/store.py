@@ -51,7 +51,7 @@ class ResponseStore:
         with self._lock:
             entry = _Entry(text, tuple(map(self._hold, items)), tuple(x["id"] for x in output))
             self._entries[response["id"]] = entry
-            self._owners |= dict.fromkeys(entry.output_ids, response["id"])
+            self._owners.update((item_id, response["id"]) for item_id in entry.output_ids)
             self.size += entry.own_size
             while len(self._entries) > self._max_responses or self.size > self._max_bytes:
                 self._drop(next(iter(self._entries)))

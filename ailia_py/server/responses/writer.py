@@ -83,7 +83,7 @@ class ResponseWriter(BlockWriter):
 
     def _open(self, block: Block) -> Iterator[Json]:
         item = self._item(block, "in_progress")
-        empty = {key: [] for key in ("content", "summary") if key in item}
+        empty: Json = {key: [] for key in ("content", "summary") if key in item}
         yield self._event("output_item.added", output_index=block.index, item=item | empty)
         if not isinstance(block.first, CallStart):
             yield self._part_event(block, "added")
