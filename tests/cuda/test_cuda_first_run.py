@@ -177,7 +177,34 @@ def test_mps_is_refused(monkeypatch):
         Engine(model)
 
 
-@pytest.mark.skipif(not str(torch.version.cuda).startswith("13"), reason="needs a CUDA 13 build")
+needs_cuda_13 = pytest.mark.skipif(
+    not str(torch.version.cuda).startswith("13"), reason="needs a CUDA 13 build"
+)
+DOCTOR_AND_BACKENDS = """
+import torch
+from ailia_kernels import selfcheck
+from ailia_py import AiliaLLM
+from ailia_py.cli import execute
+
+assert torch.cuda.device_count() == 1 and not torch.cuda.is_available()  # the trap
+print([each["backend_name"] for each in AiliaLLM.get_backend_list()])
+selfcheck.checks = lambda device: ()
+raise SystemExit(execute(["doctor", "--device", "cpu"]))
+"""
+
+
+@needs_cuda_13
+@pytest.mark.slow
+def test_doctor_and_the_backends_where_pytorch_counts_a_card_that_it_cannot_start(tmp_path):
+    build_driver(tmp_path, 12040)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    command = [sys.executable, "-c", DOCTOR_AND_BACKENDS]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith("['CPU']\n"), done.stderr
+    assert "not used: the NVIDIA driver is for CUDA 12.4" in done.stdout
+
+
+@needs_cuda_13
 def test_the_program_answers_under_a_cuda_12_driver(tmp_path):
     """Nothing is patched: PyTorch itself loads the mock."""
     build_driver(tmp_path, 12040)

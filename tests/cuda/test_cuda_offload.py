@@ -1,15 +1,19 @@
 """Models that are shared between GPUs and the CPU, on emulated GPUs with real numbers."""
 
+import contextlib
 import io
 import warnings
+from itertools import combinations_with_replacement, islice
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media import open_image
-from ailia_py import Engine, KVCache, Sampling, load_model, load_projector
+from ailia_py import AiliaLLM, Engine, KVCache, Sampling, load_model, load_projector
 from ailia_py.chat import Message, Prompt
 from ailia_py.cli import execute
 from ailia_py.compat.status import Status, status_of
@@ -17,6 +21,7 @@ from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.errors import InvalidInputError
 from ailia_py.models import offload, placement, read_config
 from ailia_py.models.footprint import Footprint
+from ailia_py.research import attach_lora, gradient_checkpointing, record
 from support.assistant import tiny_assistant
 from support.emulated_gpus import CPU, emulated_gpus
 from support.tiny import tiny_gemma4, tiny_llama
@@ -83,6 +88,13 @@ def assert_alike(ours, theirs):
     assert ours[1] == pytest.approx(theirs[1], abs=1e-4)
 
 
+def all_logits(model):
+    """Without a cache; then with one, of a prompt and of one more token."""
+    ids, cache = torch.tensor([PROMPT[:12]]), KVCache(model)
+    parts = model(ids), model(ids[:, :11], cache.step(11)), model(ids[:, 11:], cache.step(1))
+    return torch.cat(parts, 1).cpu()
+
+
 def devices_of(model):
     return [str(block.attn_norm.weight.device) for block in model.blk]
 
@@ -92,7 +104,7 @@ def devices_of(model):
     [
         ("llama", {"gpu_layers": 1}),
         ("gemma4", {"gpu_layers": 3}),  # blk.4 and 5 read the caches of blk.2 and 3
-        ("gemma4", {"gpu_layers": 5, "device": "cuda:1,cuda:0"}),
+        pytest.param("gemma4", {"gpu_layers": 5, "device": "cuda:1,cuda:0"}, marks=SLOW),
         ("qwen35", {"gpu_layers": 2, "device": "cuda:0,cuda:1"}),
         ("qwen3moe", {"cpu_moe": 1}),
         *(pytest.param(name, {"gpu_layers": 1, "cpu_moe": True}, marks=SLOW) for name in MODELS),
@@ -102,8 +114,7 @@ def devices_of(model):
 )
 def test_a_split_model_gives_the_replies_of_a_whole_one(monkeypatch, name, options):
     whole = load_model(path := path_of(name), "cpu")
-    ids = torch.tensor([PROMPT[:12]])
-    expected, logits = replies(whole), whole(ids)
+    expected, logits = replies(whole), all_logits(whole)
     with emulated_gpus(monkeypatch, PLENTY, PLENTY) as machine:
         model = load_model(path, **options)
         assert len(model.devices) > 1
@@ -112,9 +123,48 @@ def test_a_split_model_gives_the_replies_of_a_whole_one(monkeypatch, name, optio
         )
         assert_alike(replies(model), expected)
         assert machine.captures == 0
-        torch.testing.assert_close(model(ids).cpu(), logits, atol=1e-4, rtol=0)
+        assert torch.equal(all_logits(model), logits)
 
 
+@SLOW
+def test_trained_weights_on_three_devices(monkeypatch, smollm):
+    def answer(model):
+        engine = Engine(model)
+        prompt = engine.prompt([Message("user", ("What is the capital of France?",))])
+        reply = engine.submit(prompt, Sampling(temperature=0), max_tokens=8)
+        return model.tokenizer.decode(list(engine.stream(reply))), all_logits(model)
+
+    text, logits = answer(load_model(smollm, "cpu"))
+    with emulated_gpus(monkeypatch, PLENTY, PLENTY):
+        model = load_model(smollm, "cuda:0,cuda:1", gpu_layers=20)
+        assert model.devices == {FIRST, SECOND, CPU}
+        found = answer(model)
+        assert "Paris" in text and found[0] == text and torch.equal(found[1], logits)
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["gemma4", "qwen35moe"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_adapters_hooks_and_gradients_cross_devices(monkeypatch, name, checkpointed):
+    def observed(model, backward):
+        torch.manual_seed(0)
+        trained = attach_lora(model, rank=2)
+        saving = gradient_checkpointing(model) if checkpointed else contextlib.nullcontext()
+        with saving, record(model, attention=not checkpointed) as passes:
+            loss = model(torch.tensor([PROMPT[:6]])).square().mean()
+        backward(loss)
+        seen = *passes[0].hidden_states, *passes[0].attentions
+        return [each.detach().cpu() for each in (*seen, *(p.grad for p in trained))]
+
+    expected = observed(load_model(path := path_of(name), "cpu"), torch.Tensor.backward)
+    with emulated_gpus(monkeypatch, PLENTY) as machine:
+        model = load_model(path, gpu_layers=3 if name == "gemma4" else 1, cpu_moe=True)
+        found = observed(model, machine.backward)
+    assert expected[-1].any()
+    torch.testing.assert_close(found, expected)
+
+
+@SLOW
 @pytest.mark.parametrize("name", ["gemma4", "qwen35"])
 def test_drafts_follow_the_caches(monkeypatch, name):
     path = path_of(name)
@@ -213,6 +263,36 @@ def test_more_cards_are_used_only_as_needed_and_filled_alike(monkeypatch):
             assert bool(warning) == (len(set(places)) > 1)
 
 
+@given(
+    st.lists(st.integers(1, 100), min_size=1, max_size=12),
+    st.lists(st.integers(-50, 400), min_size=1, max_size=4),
+)
+def test_blocks_are_spread_in_order_whenever_they_can_fit(costs, rooms):
+    def fits(order):
+        loads = [sum(c for c, gpu in zip(costs, order, strict=True) if gpu == g) for g in cards]
+        return all(load <= max(room, 0) for load, room in zip(loads, rooms, strict=True))
+
+    cards = range(len(rooms))
+    possible = list(filter(fits, combinations_with_replacement(cards, len(costs))))
+    assert offload._spread(costs, dict(enumerate(rooms))) in (possible or [()])
+
+
+def test_the_ailia_api_splits_a_model_unless_a_backend_was_set(monkeypatch):
+    def answer(llm):
+        llm.open(str(path), 4096)
+        return "".join(islice(llm.generate([{"role": "user", "content": "Hi"}], top_k=1), 3))
+
+    sizes = sizes_of(path := path_of("llama"))
+    expected = answer(AiliaLLM())
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    size, said = whole_size(sizes) - 2 * SLACK, "1 on cuda:0, 1 on cpu"
+    with emulated_gpus(monkeypatch, size), pytest.warns(RuntimeWarning, match=said):
+        assert answer(AiliaLLM()) == expected != ""
+    with emulated_gpus(monkeypatch, ROOM), pytest.raises(RuntimeError, match="does not fit"):
+        (llm := AiliaLLM()).set_backend(1)
+        answer(llm)
+
+
 def test_a_split_leaves_room_for_the_context_and_the_cache_keeps_to_it(monkeypatch):
     path = tiny_llama(num_hidden_layers=4).gguf("Q8_0")
     with emulated_gpus(monkeypatch, size := whole_size(sizes_of(path)) * 3 // 4) as machine:
@@ -246,7 +326,8 @@ def test_what_was_asked_for_and_does_not_fit_is_an_error_that_holds_no_memory(mo
         assert machine.used[FIRST] == 0
 
 
-@pytest.mark.parametrize("name", ["gemma4", pytest.param("qwen3vl", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("name", ["gemma4", "qwen3vl"])
 def test_a_picture_reaches_a_split_model_from_an_encoder_that_did_not_fit(monkeypatch, name):
     tiny = tiny_gemma4() if name == "gemma4" else tiny_qwen_vision(architecture=name)
     path, mmproj = tiny.gguf("Q8_0"), tiny.mmproj()
@@ -295,6 +376,12 @@ def test_llama_cpps_flags(monkeypatch, flags, places):
     with emulated_gpus(monkeypatch, PLENTY, PLENTY):
         execute(["run", "-m", str(path), *flags.split(), "hi"])
     assert " ".join(found) == places
+
+
+@pytest.mark.parametrize("options", [{"cpu_moe": -1}, {"cpu_moe": "all"}, {"n_ctx": -1}])
+def test_other_bad_values(options):
+    with pytest.raises(InvalidInputError, match=f"^{next(iter(options))} must"):
+        load_model(path_of("llama"), **options)
 
 
 @pytest.mark.parametrize("value", ["half", -2, 1.5, True, "", "9" * 5000])

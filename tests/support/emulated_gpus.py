@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from ailia_kernels import gpus, ops, reference, targets
 
@@ -49,6 +50,7 @@ class EmulatedGpus(TorchFunctionMode):
         self.sizes, self.used, self.asked = sizes, Counter(), set()
         self.copies = []  # between devices: (from, to, bytes)
         self.captures, self._capturing, self._pinned = 0, None, set()
+        self._in_backward = False
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, kwargs or {}
@@ -94,8 +96,16 @@ class EmulatedGpus(TorchFunctionMode):
         self.captures += 1
         return replay(), replay
 
+    def backward(self, loss):
+        """Autograd makes its tensors out of sight, so in here those on the CPU may be anywhere."""
+        self._in_backward = True
+        ones = torch.ones_like(loss)
+        torch.autograd.graph._engine_run_backward((loss,), (ones,), False, False, (), True, True)
+        self._in_backward = False
+
     def _common(self, name, operands):
         devices = {_where(x) for x in _tensors(operands) if x.ndim or _where(x) != CPU}
+        devices -= {CPU} if self._in_backward else set()
         assert len(devices) < 2, f"{name} mixes {sorted(map(str, devices))}"
         assert not (self._capturing and CPU in devices), f"{name} on the CPU within a capture"
         return next(iter(devices), CPU)
@@ -153,6 +163,8 @@ def emulated_gpus(patch, *sizes):
         patch.setattr(ops, "_implementation", implementation)
         patch.setattr(gpus, "find", lambda: found)
         patch.setattr(targets, "of", lambda device: targets.Target(75))
+        # Checkpointing notes a saved tensor's device where this mode is off, and then compares it.
+        patch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", Tensor.size)
         for name, function in {
             "_lazy_init": lambda: None,
             "current_device": lambda: 0,
