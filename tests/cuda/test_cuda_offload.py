@@ -20,6 +20,7 @@ from ailia_py.compat.status import Status, status_of
 from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.errors import InvalidInputError
 from ailia_py.models import offload, placement, read_config
+from ailia_py.models.devices import in_host_memory
 from ailia_py.models.footprint import Footprint
 from ailia_py.research import attach_lora, gradient_checkpointing, record
 from support.assistant import tiny_assistant
@@ -388,3 +389,25 @@ def test_other_bad_values(options):
 def test_what_is_no_count_of_layers(value):
     with pytest.raises(InvalidInputError, match="a count, auto or all"):
         load_model("nowhere.gguf", gpu_layers=value)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["llama", "gemma4", "qwen35moe"])
+def test_a_split_on_real_cards(name):
+    cards = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count()))
+    expected = all_logits(load_model(path := path_of(name), "cpu", "float32"))
+    depth = len(sizes_of(path).blocks)
+    model = load_model(path, cards, "float32", gpu_layers=depth - 1, cpu_moe=1)
+    assert (all_logits(model) - expected).norm() < 1e-3 * expected.norm()
+    assert len(replies(load_model(path, cards, gpu_layers=depth - 1, cpu_moe=1))[1]) == 12
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_real_card_reads_the_table_in_host_memory():
+    model = load_model(path_of("gemma4"), FIRST)
+    expected, table = replies(model), model.per_layer_token_embd.weight
+    data, before = table.cpu(), torch.cuda.memory_allocated(FIRST)
+    hosted = in_host_memory(data, FIRST)
+    assert hosted.device == FIRST and torch.cuda.memory_allocated(FIRST) <= before
+    table.data = hosted
+    assert replies(model) == expected
