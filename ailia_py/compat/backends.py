@@ -16,12 +16,17 @@ class Backend(NamedTuple):
 
 def list_backends() -> list[Backend]:
     """It warns of each GPU that cannot run the kernels, with the cause and the cure."""
-    import torch  # here, so that a handle can be made without it
-
-    from ailia_kernels import gpus
     from ailia_py.models.devices import usable_gpus
 
     usable_gpus()
+    return _backends()
+
+
+def _backends() -> list[Backend]:
+    import torch  # here, so that a handle can be made without it
+
+    from ailia_kernels import gpus
+
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     devices = [gpu.device for gpu in gpus.find() if gpu.can_compute]
     return [
@@ -31,8 +36,8 @@ def list_backends() -> list[Backend]:
 
 
 def backend_at(index: int) -> Backend:
-    """Entry `index` of `list_backends`."""
-    backends = list_backends()
+    """Entry `index` of `list_backends`, without its warnings."""
+    backends = _backends()
     if not 0 <= index < len(backends):
         from ailia_kernels import gpus
 

@@ -126,7 +126,7 @@ def test_an_unusable_gpu_means_the_cpu_and_one_line(machine, capsys, fault):
     assert model.device.type == "cpu"
     backends, _ = only_warning(AiliaLLM().get_backend_list, pattern)
     assert [each["backend_name"] for each in backends] == ["CPU"]
-    with pytest.raises(RuntimeError) as refusal, pytest.warns(RuntimeWarning):
+    with pytest.raises(RuntimeError) as refusal:
         AiliaLLM().set_backend(1)
     assert cause in str(refusal.value)
     for command in (["doctor"], ["doctor", "--device", "cpu"]):
