@@ -64,7 +64,7 @@ def gbnf_rules(source: str, start: str) -> str:
 def _rules(source: str) -> dict[str, list[re.Match[str]]]:
     """Each rule's tokens. As in llama.cpp, a second definition replaces the first."""
     rules: dict[str, list[re.Match[str]]] = {}
-    body = None
+    body: list[re.Match[str]] | None = None
     for token in _TOKEN.finditer(source):
         if token["rule"]:
             rules[token["rule"]] = body = []
