@@ -66,6 +66,16 @@ class Target:
         return isinstance(self.arch, int) and 90 <= self.arch < 120
 
     @property
+    def doubles_operands(self) -> bool:
+        """Whether both halves of a warp hold the matrix cores' operands, as on RDNA 3."""
+        return str(self.arch).startswith("gfx11")
+
+    @property
+    def unpacks_ahead(self) -> bool:
+        """Whether the compiler holds all the weights of a loop's step at once, as AMD's does."""
+        return self.backend == "hip"
+
+    @property
     def overlaps(self) -> bool:
         """Whether a kernel can start while the one before runs; see `cuda/overlap.py`."""
         return isinstance(self.arch, int) and self.arch >= 90 and not self.interpreted

@@ -90,7 +90,7 @@ def ragged_columns(type):
     return 3 * FORMATS[type].block_size if type in FORMATS else 75
 
 
-@pytest.mark.parametrize(("tokens", "words"), [(1, 2), (3, 4), (19, 2)])
+@pytest.mark.parametrize(("tokens", "words"), [(1, 2), (2, 1), (3, 4), (19, 2)])
 @pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
 def test_triton_products(type, tokens, words, monkeypatch):
     change_settings(monkeypatch, WORDS=words)
@@ -268,6 +268,16 @@ def test_triton_attention(size, heads, key_heads, longest, window, cap, dtype, c
     )
     limit = HALF if dtype == torch.float32 else BFLOAT16
     assert error("cached_attention", queries, cache, places, scoring) < limit
+
+
+def test_triton_kernels_with_the_settings_of_an_amd_card(monkeypatch):
+    for fact in ("unpacks_ahead", "doubles_operands", "needs_small_tiles"):
+        monkeypatch.setattr(targets.Target, fact, True)
+    make = Operands()
+    gate, up = (make.matrix(type, 13, 768) for type in (Type.Q4_K, Type.Q6_K))
+    assert error("gated_project", make.floats(1, 768), gate, up, "gelu", make.norm(768)) < EXACT
+    arguments = make.floats(1, 2, 512), make.cache([20], 1, 512), last_places([20], [1])
+    assert error("cached_attention", *arguments, Scoring(512**-0.5)) < HALF
 
 
 @pytest.mark.parametrize("counts", [[1, 1], [11, 7]], ids=["decode", "prefill"])

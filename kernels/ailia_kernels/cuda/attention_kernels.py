@@ -21,12 +21,13 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that differences from it are never
 def _accumulate(
     state, queries, keys, values, block_table, head_rows,
     element, first, last, starts, stops, scale, cap,
-    SIZE: tl.constexpr, KEYS: tl.constexpr,
+    SIZE: tl.constexpr, KEYS: tl.constexpr, DOUBLED: tl.constexpr,
 ):  # fmt: skip
     """Add positions `first` to `last` to each row's greatest score, sum of weights and result.
 
     `queries` points at each row; it sees from its start to its stop. No position past `last` is
-    read, since unwritten ones may hold NaNs.
+    read, since unwritten ones may hold NaNs. Where operands are `DOUBLED`, queries of 512 would
+    take every register, so they are read again for each block of keys.
     """
     peak, mass, mixed = state
     DEPTH: tl.constexpr = min(_DEPTH, max(16, triton.next_power_of_2(SIZE)))
@@ -39,7 +40,10 @@ def _accumulate(
         for offset in tl.static_range(0, SIZE, DEPTH):
             depth = offset + tl.arange(0, DEPTH)[None, :]
             k = tl.load(keys + at + depth, written & (depth < SIZE), 0)
-            q = tl.load(queries[:, None] + depth, depth < SIZE, 0)
+            wanted = depth < SIZE
+            if DOUBLED and SIZE > 256:  # always true, but it keeps the load inside the loop
+                wanted &= start >= 0
+            q = tl.load(queries[:, None] + depth, wanted, 0)
             scores = tl.dot(q.to(k.dtype), tl.trans(k), scores)
         scores *= scale
         if cap is not None:
@@ -80,7 +84,8 @@ def prefill_kernel(
     out, keys, values, block_table,
     slots, positions, lengths, capacity, window, scale, cap, sinks, queries, tokens,
     GROUP: tl.constexpr, SIZE: tl.constexpr,
-    KEYS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+    KEYS: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr,
+    DOUBLED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [blocks of tokens, key heads, parts]. A block may span several slots."""
     await_inputs(OVERLAP)
@@ -104,7 +109,7 @@ def prefill_kernel(
         state = _accumulate(
             state, queries + heads,
             keys, values, block_table, (capacity, key_heads, slot, key_head),
-            element, first, last, starts, own_stops, scale, cap, SIZE, KEYS,
+            element, first, last, starts, own_stops, scale, cap, SIZE, KEYS, DOUBLED,
         )  # fmt: skip
         waiting = tl.where(waiting == slot, -1, waiting)
         slot = tl.max(waiting, 0)
@@ -123,7 +128,8 @@ def decode_kernel(
     new_keys, key_gain, key_eps,
     new_values, value_gain, value_eps,
     GROUP: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
-    KEYS: tl.constexpr, PART: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    KEYS: tl.constexpr, PART: tl.constexpr, SPLITS: tl.constexpr,
+    DOUBLED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid is [splits of the length, key heads * parts, tokens].
 
@@ -183,7 +189,7 @@ def decode_kernel(
         _only_sinks(sinks, key_head * GROUP + row % GROUP, split == 0, ROWS, PART),
         queries + row % GROUP * SIZE,
         keys, values, block_table, (capacity, key_heads, slot, key_head),
-        element, first, last, first + 0 * row, last + 0 * row, scale, cap, SIZE, KEYS,
+        element, first, last, first + 0 * row, last + 0 * row, scale, cap, SIZE, KEYS, DOUBLED,
     )  # fmt: skip
     if used == 1:
         _finish(out + group + row * SIZE, row < GROUP, element, mixed, mass, SIZE)

@@ -42,6 +42,7 @@ def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *args: Any, **opt
 def suited(options: dict[str, Any], kernel: Any, target: targets.Target) -> dict[str, Any]:
     """The `options` that the target knows, and those of its facts that the kernel names."""
     facts = {
+        "DOUBLED": target.doubles_operands,
         "OVERLAP": target.overlaps,
         "PTX": target.has_ptx,
         "TF32": target.has_tf32,

@@ -87,6 +87,8 @@ def product_settings(
     target, tokens = targets.of(device), power_of_two(size[0])
     if few or not target.has_bfloat16:
         fixed = {"METHOD": "matvec", "TOKENS": min(tokens, FEW_TOKENS), "num_stages": 1}
+        if kind == "packed" and target.unpacks_ahead:  # longer steps would spill
+            fixed |= {"ROWS": TILE_ROWS, "WORDS": 1 if gated or tokens > 1 else 2}
         return settings(f"{kind}_matvec", *size) | fixed
     chosen: dict[str, Any] = settings(f"{kind}_matmul", *size) | {"METHOD": "matmul", "WORDS": 0}
     chosen["TOKENS"] = min(chosen["TOKENS"], max(16, tokens))
