@@ -55,6 +55,7 @@ def find_mentions(text: str) -> Iterator[Mention]:
                 yield Mention(kind, word.start(), end, None, True)
             elif whole := [start for start in starts if len(_words(text[start:end])) == 1]:
                 yield Mention(kind, whole[0], end, None, True)
+                taken = end
 
 
 def without_paths(text: str, mentions: list[Mention]) -> str:
