@@ -60,6 +60,9 @@ class Runner:
         self.model, self.cache, self.follower, self.queues = model, cache, follower, queues
         self.picked: Any = None  # what the last step's `Pick` gave, with rows for the padding too
         self._padding = np.array([0, *cache.padding], np.int64)[:, None]
+        # Then `cache.rows` are a slot, a position and a length, which NumPy makes far faster.
+        self._has_only_places = not (cache.positions or cache.recurrent.layers)
+        self._on_gpu = cache.device.type == "cuda"
         self._replays: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
 
     def forget_replays(self) -> None:
@@ -72,7 +75,7 @@ class Runner:
         if key in self._replays:
             fixed, replay = self._replays[key]
             for target, tensor in zip(fixed, inputs, strict=True):
-                target.copy_(staged(tensor, target.device), non_blocking=target.is_cuda)
+                target.copy_(staged(tensor, self.cache.device), non_blocking=self._on_gpu)
             return replay()
         fixed = [tensor.to(self.cache.device, copy=True) for tensor in inputs]
         others = [replay for _, replay in self._replays.values()]
@@ -176,22 +179,27 @@ class Runner:
         table = self._decoding_table([chunk.slot for chunk in singles], size)
         table[0, : len(singles)], end = [chunk.ids[0] for chunk in singles], len(singles)
         for slot, ids, _, _, drafts in chunks[len(singles) :]:
-            self._reserve(cache.lengths[slot] + len(ids))
-            start, end = end, end + len(ids)
-            table[:, start:end] = ids, *cache.rows(slot, len(ids), drafts)
+            first, part = cache.lengths[slot], table[:, end : end + len(ids)]
+            end += len(ids)
+            self._reserve(first + len(ids))
+            if self._has_only_places:
+                part[0], part[1], part[2] = ids, slot, np.arange(first, first + len(ids))
+                part[3] = part[2] + 1
+            else:
+                part[:] = ids, *cache.rows(slot, len(ids), drafts)
         return torch.from_numpy(table)
 
     def _decoding_table(self, slots: list[int], size: int) -> np.ndarray:
-        """The `_table` of one token in each slot, but for its id. No loop makes the usual rows."""
+        """The `_table` of one token in each slot, but for its id."""
         cache, count = self.cache, len(slots)
         starts = [cache.lengths[slot] for slot in slots]
         self._reserve(max(starts, default=0) + 1)
         table = self._padding.repeat(size, 1)
-        if cache.positions or cache.recurrent.layers:
+        if self._has_only_places:
+            table[1:, :count] = slots, starts, [start + 1 for start in starts]
+        else:
             for column, slot in enumerate(slots):
                 table[1:, column : column + 1] = cache.rows(slot, 1)
-        else:
-            table[1:, :count] = slots, starts, [start + 1 for start in starts]
         return table
 
     def _reserve(self, length: int) -> None:

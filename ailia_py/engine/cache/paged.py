@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from ailia_kernels import PAGE_TOKENS
@@ -189,9 +190,9 @@ class PagedCache(SlotCache):
     def reserve(self, length: int) -> None:
         super().reserve(length)
         if self._unsent:
-            changes = torch.tensor([list(self._unsent), list(self._unsent.values())])
+            changes = np.array([list(self._unsent), list(self._unsent.values())], np.int64)
             for device, tables in self._block_tables.items():
-                indices, distances = send(changes, device)
+                indices, distances = send(torch.from_numpy(changes), device).unbind()
                 tables.view(-1).scatter_(0, indices, distances)
             self._unsent.clear()
 
