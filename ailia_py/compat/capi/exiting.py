@@ -14,17 +14,28 @@ void __cxa_finalize(void *);
 int __cxa_thread_atexit_impl(void (*)(void *), void *, void *) __attribute__((weak));
 extern void *__dso_handle;
 
-enum { HALT_SECONDS = 10, HOLD_SECONDS = 2, RENEW_MICROSECONDS = 20000 };
+enum { HALT_SECONDS = 60, HOLD_SECONDS = 60, RENEW_MICROSECONDS = 20000 };
 
 static _Atomic int calls, exiting, released;
 static _Atomic pid_t caller;  /* a child of fork that made no call has no thread to halt */
 static __thread int is_exiting_thread, renewing, hooked;
 static sem_t called, halted;
+static clockid_t exiting_clock;
+
+/* Whether the exiting thread waits for something. A mere delay would misjudge a busy machine. */
+static int exit_rests_for_a_second(void) {
+    struct timespec before = {0}, after = {0};
+    clock_gettime(exiting_clock, &before);
+    sleep(1);
+    clock_gettime(exiting_clock, &after);
+    return after.tv_sec - before.tv_sec + (after.tv_nsec - before.tv_nsec) * 1e-9 < 0.002;
+}
 
 static void *halt_computing(void *unused) {
     ((void (*)(void))functions[HALT])();
     sem_post(&halted);
-    sleep(HOLD_SECONDS);
+    for (int second = 0, rests = 0; second < HOLD_SECONDS && rests < 2; second++)
+        rests = exit_rests_for_a_second() ? rests + 1 : 0;
     released = 1;
     return unused;
 }
@@ -35,6 +46,7 @@ static void before_exit(void *unused, int status) {
     if (renewing || caller != getpid() || exiting++)
         return;
     is_exiting_thread = 1;
+    pthread_getcpuclockid(pthread_self(), &exiting_clock);
     if (!connected || !Py_IsInitialized()) {
         released = 1;
         return;
@@ -86,7 +98,7 @@ static void keep_handler_first(void) {
 }
 
 /* A worker that saw an error might end the process with a status of its own, so it is held.
- * If the process outlasts the hold, one of its handlers is probably joining that worker. */
+ * If the exit comes to rest meanwhile, one of its handlers is probably joining that worker. */
 static int leave(int status) {
     calls--;
     while (exiting && !is_exiting_thread && !released)
