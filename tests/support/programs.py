@@ -22,16 +22,13 @@ def tool(name):
 
 
 @functools.cache
-def java(*sources):
-    """The command, less a class's name, for the Java examples and `sources`."""
-    folder = java.folders[sources] = tempfile.TemporaryDirectory()
-    options = [*(f"-J{each}" for each in _SHORT_RUN), "-encoding", "UTF-8", "-d", folder.name]
-    everything = [*sources, *(EXAMPLES / "java").rglob("*.java")]
-    subprocess.run([tool("javac"), *options, *everything], check=True)
-    return [tool("java"), *_SHORT_RUN, "-cp", folder.name]
-
-
-java.folders = {}
+def java():
+    """The command, less a class's name, for the Java programs of the examples and the tests."""
+    java.folder = tempfile.TemporaryDirectory()
+    options = [*(f"-J{each}" for each in _SHORT_RUN), "-encoding", "UTF-8", "-d", java.folder.name]
+    sources = [*EXAMPLES.rglob("*.java"), *Path(__file__).parents[1].rglob("*.java")]
+    subprocess.run([tool("javac"), *options, *sources], check=True)
+    return [tool("java"), *_SHORT_RUN, "-cp", java.folder.name]
 
 
 def command_for(source, folder, *link_options):
