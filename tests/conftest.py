@@ -27,7 +27,7 @@ QUICK = {
     "chat": ["messages", "prompts", "template", "tools"],
     "cli": ["run"],
     "compat": ["llm"],
-    "conformance": ["setup", "tools_and_thinking"],
+    "conformance": ["checks"],
     "convert": ["checkpoints", "vocabulary"],
     "cuda": ["cuda_devices"],
     "engine": ["engine", "misuse", "paged_cache", "reply"],
@@ -84,8 +84,9 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         first_cases = {}
         for item in filter(_is_quick, items):
-            # The tests beside this file have a cheap case for each module or page.
-            every_case = item.path.parent == TESTS
+            # The tests beside this file have a cheap case for each module or page, and the
+            # conformance suite one for each check.
+            every_case = item.path.parent == TESTS or "test_check[capi-" in item.nodeid
             first_cases.setdefault(item.nodeid if every_case else item.nodeid.split("[")[0], item)
         kept = set(first_cases.values())
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])

@@ -36,6 +36,7 @@ COMMANDS = {
     "eval": "evaluate",
     "exec": "exec_script",
     "build-c-library": "build_c_library",
+    "conformance": "conformance",
 }
 
 _INTERRUPTED = 128 + signal.SIGINT
