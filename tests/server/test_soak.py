@@ -12,6 +12,7 @@ from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psutil
 import pytest
 import requests
 from PIL import Image
@@ -28,8 +29,8 @@ pytestmark = pytest.mark.slow
 
 ROUNDS, ROUND, CLIENTS = 20, 1000, 8
 CONTEXT = 512
-# About 1 KB a request. The store of responses and the caches are still filling after one round.
-MOST_GROWTH = 20e6  # bytes
+# Memory settles in the earlier rounds. In these, a leak of 1 KB a request would show.
+LAST_ROUNDS, MOST_GROWTH = 7, 5e6
 
 GENERATING = [CHAT_URL, COMPLETION_URL, RESPONSES, MESSAGES]
 COUNTING = {
@@ -162,6 +163,12 @@ def ask(connection, method, path, body=None):
     return response.status, response.read().decode()
 
 
+def own_memory(process):
+    """Without the pages of mapped files, which the system may drop, and so hide a leak."""
+    info = psutil.Process(process.pid).memory_info()
+    return info.rss - getattr(info, "shared", 0)
+
+
 def test_no_request_fails_and_memory_stays_flat(tmp_path):
     tiny, log = tiny_gemma4(), tmp_path / "log"
     arguments = ["serve", "-m", tiny.gguf(), "--mmproj", tiny.mmproj(), "--image-tokens", 16]
@@ -179,7 +186,7 @@ def test_no_request_fails_and_memory_stays_flat(tmp_path):
         crowd = Crowd(site)
         for start in range(0, ROUNDS * ROUND, ROUND):
             outcomes.update(pool.map(crowd.visit, range(start, start + ROUND)))
-            memory.append(site.metric("process_resident_memory_bytes"))
+            memory.append(own_memory(process))
             seconds = site.metric("process_cpu_seconds_total")
             print(f"{outcomes.total()}: {memory[-1] / 1e6:.1f} MB, {seconds} s of CPU", flush=True)
         wait_until(lambda: not site.metric("ailia_slots_busy"))
@@ -191,4 +198,4 @@ def test_no_request_fails_and_memory_stays_flat(tmp_path):
     served = {path for path, outcome in outcomes if outcome == 200}
     assert {route.replace("{name}", "any") for route in routes} <= served
     assert "Traceback" not in log.read_text()
-    assert max(memory) - memory[0] < MOST_GROWTH
+    assert max(memory[-LAST_ROUNDS:]) - max(memory[:-LAST_ROUNDS]) < MOST_GROWTH
