@@ -1,4 +1,4 @@
-"""`ailia-py serve`: an OpenAI-compatible server."""
+"""`ailia-py serve`: the HTTP server."""
 
 from dataclasses import replace
 from pathlib import Path
