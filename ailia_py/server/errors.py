@@ -13,7 +13,7 @@ from ailia_py.errors import AiliaError, BrokenFileError, ContextFullError
 __all__ = ["ApiError", "api_error", "blaming"]
 
 _MESSAGE_LENGTH = 1000  # a message may quote what the client sent
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -26,7 +26,8 @@ class ApiError(Exception):
         self.param, self.status, self.code = param and param[:_MESSAGE_LENGTH], status, code
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        usual = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _TYPES.get(self.status, usual)
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 

@@ -127,6 +127,21 @@ def test_a_failure_in_mid_stream_and_a_delay_that_holds_up_no_other(site):
     wait_until(lambda: site.metric("ailia_slots_busy") == 0)
 
 
+def test_a_stream_delivers_all_that_came_before_its_failure(site):
+    site.say({"reply": "One two three", "status": 503, "detail": "gone"})
+    texts = []
+    with pytest.raises(openai.APIError, match="gone") as caught:
+        texts.extend(chunk.choices[0].delta.content for chunk in site.chat(stream=True))
+    assert (texts, caught.value.type) == (["", "One", " two", " three"], "server_error")
+
+
+@pytest.mark.parametrize(("status", "kind"), [(503, "api_error"), (529, "overloaded_error")])
+def test_the_servers_own_failure_does_not_blame_the_request(site, status, kind):
+    site.say({"status": status})
+    response = site.post({"model": "any", "max_tokens": 9, "messages": HELLO}, "/v1/messages")
+    assert (response.status_code, response.json()["error"]["type"]) == (status, kind)
+
+
 def test_a_prompt_without_a_line_and_a_faulty_script_say_so(site):
     for line, cause in ({"when": "Bye", "reply": "x"}, "wants contains"), ({"repl": 1}, "'reply'"):
         site.say(line)

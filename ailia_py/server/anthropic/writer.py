@@ -23,7 +23,7 @@ _ERRORS = {
     408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
-    500: "api_error",
+    529: "overloaded_error",
 }
 _DELTAS: dict[type, tuple[str, str]] = {
     Content: ("text_delta", "text"),
@@ -33,7 +33,7 @@ _DELTAS: dict[type, tuple[str, str]] = {
 
 
 def anthropic_error(error: ApiError) -> Json:
-    kind = _ERRORS.get(error.status, "invalid_request_error")
+    kind = _ERRORS.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     details = {"details": {"error_code": error.code}} if error.code else {}
     return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
 

@@ -109,7 +109,8 @@ class Exchange(Response):
                     raise ClientDisconnect
                 done = job.done  # read first: once it is set, no delta is still to come
                 # The status goes out with the first delta, when the media has proved readable.
-                if job.request.stream and job.error is None and (deltas := job.deltas[sent:]):
+                refused = job.error is not None and job.first_token_time is None
+                if job.request.stream and not refused and (deltas := job.deltas[sent:]):
                     sent += len(deltas)
                     await self._write(job, writer.frame(writer.events(job, deltas)), send)
                 if not done and self._patience(job) == 0:
