@@ -11,11 +11,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
-from ailia_py.chat import Message, Prompt, Tool
+from ailia_py.chat import Message, Prompt, ReplyParser, Tool
+from ailia_py.chat.formats.call_reader import CallReader, Reading
+from ailia_py.chat.formats.gemma4 import Gemma4
 from ailia_py.compat.runtime import Capabilities
 from ailia_py.compat.scripting.calls import Question
 from ailia_py.compat.scripting.harness import stamp_of
-from ailia_py.compat.scripting.lines import ReplyLine
+from ailia_py.compat.scripting.lines import ReplyLine, ScriptedCall
 from ailia_py.compat.scripting.player import Playback, render, scripted_chat, take_line, vocabulary
 from ailia_py.compat.scripting.script import DEFAULT_CONTEXT, Script
 from ailia_py.compat.scripting.vocabulary import Piece, pieces_of
@@ -23,11 +25,13 @@ from ailia_py.compat.status import InjectedError, Status, status_of
 from ailia_py.engine import Logprobs, Sampling
 from ailia_py.errors import AiliaError, InvalidInputError, ScriptError
 
+from .choice import Choice
 from .errors import ApiError, api_error
 from .job import Job
 from .service import Service
 
 if TYPE_CHECKING:
+    from ailia_loaders.tokenizer import Tokenizer
     from ailia_py.engine import Engine
 
 __all__ = ["ScriptedService"]
@@ -66,7 +70,7 @@ class ScriptedService(Service):
             if any(choice.echo_offsets for choice in job.choices):
                 raise ApiError("a script cannot score a prompt", "echo")
             for choice in job.choices:
-                choice.prompt = self._scripted.answered(choice.prompt, model)
+                self._scripted.answer(choice, model)
         except AiliaError as error:
             raise _refusal(error, field) from None
         return job
@@ -131,16 +135,24 @@ class _ScriptedEngine:
     def check(self, prompt: Prompt, sampling: Sampling) -> None:
         """Any `logit_bias` passes: its ids are those of the model that the client is meant for."""
 
-    def answered(self, prompt: Prompt, model: str) -> Prompt:
-        """`prompt`, with the play of the line that answers it."""
+    def answer(self, choice: Choice, model: str) -> None:
+        """Give the prompt of `choice` the play of the line that answers it."""
+        prompt = choice.prompt
         question = getattr(prompt, "question", None)
         question = question or Question([Message("user", (vocabulary().decode(prompt.ids),))])
         script = self._script
         line = take_line(script, replace(question, model=model), len(prompt.ids), self.n_ctx)
-        changes: dict[str, Any] = {"playback": Playback(script, line, _respelled(line))}
+        pieces = _respelled(line)
+        if line.calls and isinstance(line.calls[-1].arguments, str):
+            tokenizer = cast("Tokenizer", vocabulary())
+            choice.parser = ReplyParser(
+                tokenizer, _LastCallAsWritten(line.calls, tokenizer), prompt
+            )
+            pieces = [*(line.pieces or ()), Piece.raw(Gemma4.call[1].encode())]
+        changes: dict[str, Any] = {"playback": Playback(script, line, pieces)}
         if line.prompt_tokens:
             changes["ids"] = range(line.prompt_tokens)  # from here on, they are only counted
-        return _ScriptedPrompt(**vars(prompt) | changes)
+        choice.prompt = _ScriptedPrompt(**vars(prompt) | changes)
 
     def submit(
         self,
@@ -218,6 +230,24 @@ class _ScriptedGeneration:
         if self.finish is None:
             self.error, self.finish = error, finish
             self._playback.close()
+
+
+class _LastCallAsWritten(Gemma4):
+    """Gemma 4's own reader mends what it can, and the client would never meet the fault."""
+
+    def __init__(self, calls: Sequence[ScriptedCall], tokenizer: "Tokenizer") -> None:
+        super().__init__("", tokenizer)
+        self._calls = calls
+
+    def read_calls(self, reader: CallReader, tools: Sequence[Tool]) -> Reading[None]:
+        name, arguments = self._calls[reader.count % len(self._calls)]  # an endless reply repeats
+        if not isinstance(arguments, str):
+            yield from super().read_calls(reader, tools)
+            return
+        yield from reader.expect(f"call:{name}")
+        reader.start_call(name)
+        while (item := (yield from reader.take())) != self.call[1]:
+            reader.write(item)
 
 
 def _respelled(line: ReplyLine) -> list[Piece] | None:

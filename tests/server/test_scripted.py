@@ -75,6 +75,26 @@ def test_a_tool_round_in_messages(site):
     assert (last["content"][0]["text"], last["stop_reason"]) == ("正午です", "end_turn")
 
 
+@pytest.mark.parametrize("text", ['{"city": ', '{"a": 1,}', "{'a': '東'}", " oops", "[1]", ""])
+def test_malformed_arguments_reach_openais_clients_as_written(site, text):
+    calls = [*CALL["tool_calls"], {"name": "get_time", "arguments": text}]
+    site.say({"tool_calls": calls, "times": 4}, ANSWER)
+    written = ['{"city":"東京"}', text]
+    choice = site.chat(tools=TOOLS).choices[0]
+    assert [call.function.arguments for call in choice.message.tool_calls] == written
+    assert choice.finish_reason == "tool_calls"
+    deltas = (chunk.choices[0].delta for chunk in site.chat(tools=TOOLS, stream=True))
+    parts = (call for delta in deltas for call in delta.tool_calls or () if call.index == 1)
+    assert "".join(call.function.arguments for call in parts) == text
+    output = site.client.responses.create(model="any", input="Time?").output
+    assert [item.arguments for item in output] == written
+    message = site.post({"model": "any", "max_tokens": 99, "messages": HELLO}, "/v1/messages")
+    assert [block["input"] for block in message.json()["content"]] == [{"city": "東京"}, {}]
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[1].id, "content": "12:00"}
+    last = site.chat([*HELLO, choice.message, result], tools=TOOLS)
+    assert last.choices[0].message.content == "正午です"
+
+
 def test_completions_and_transcripts(site):
     site.say({"when": {"media": "audio"}, "reply": "Heard."}, {"when": "upon", "reply": " a time"})
     completion = site.post({"prompt": "Once upon"}, "/v1/completions").json()

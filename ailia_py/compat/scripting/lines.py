@@ -18,6 +18,7 @@ __all__ = [
     "Failure",
     "Recording",
     "ReplyLine",
+    "ScriptedCall",
     "read_delta",
     "read_line",
     "read_status",
@@ -34,6 +35,11 @@ _SETTINGS = {
     **dict.fromkeys(("qnn_model", "match", "recorded_by"), str),
     "backends": list,
 }
+
+
+class ScriptedCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any] | str  # a string if they are no JSON object
 
 
 class Failure(NamedTuple):
@@ -66,6 +72,7 @@ class ReplyLine:
     endless: bool = False
     prompt_tokens: int | None = None
     recording: Recording | None = None
+    calls: list[ScriptedCall] = field(default_factory=list)  # those that `pieces` spell
 
 
 @dataclass(eq=False)
@@ -177,7 +184,9 @@ def _call_line(entry: dict[str, Any], where: str) -> CallLine:
 
 
 def _reply_line(entry: dict[str, Any], where: str) -> ReplyLine:
-    line = ReplyLine(where, _pieces(entry), _failure(entry, where), read_condition(entry))
+    calls = [_tool_call(call) for call in value_of(entry, "tool_calls", list, [])]
+    pieces = _pieces(entry, calls)
+    line = ReplyLine(where, pieces, _failure(entry, where), read_condition(entry), calls=calls)
     line.times, line.endless = _times(entry), value_of(entry, "endless", bool, False)
     line.delay, line.token_delay = _seconds(entry, "delay"), _seconds(entry, "token_delay")
     line.prompt_tokens = value_of(entry, "prompt_tokens", int)
@@ -188,7 +197,7 @@ def _reply_line(entry: dict[str, Any], where: str) -> ReplyLine:
     return line
 
 
-def _pieces(entry: dict[str, Any]) -> list[Piece] | None:
+def _pieces(entry: dict[str, Any], calls: list[ScriptedCall]) -> list[Piece] | None:
     given = [key for key in (*_TEXT_KEYS, "split") if entry.get(key) is not None]
     if (deltas := value_of(entry, "deltas", list)) is not None:
         if given:
@@ -196,7 +205,6 @@ def _pieces(entry: dict[str, Any]) -> list[Piece] | None:
         return [Piece.raw(read_delta(delta)) for delta in deltas]
     if not set(given) & set(_TEXT_KEYS):
         return None
-    calls = [_tool_call(call) for call in value_of(entry, "tool_calls", list, [])]
     if any(isinstance(arguments, str) for _, arguments in calls[:-1]):
         raise InvalidInputError("nothing is read after a malformed call, so it must be the last")
     split = one_of(value_of(entry, "split", str, "words"), SPLITS, "a value of split")
@@ -204,8 +212,7 @@ def _pieces(entry: dict[str, Any]) -> list[Piece] | None:
     return pieces_of(thought, text, calls, split)
 
 
-def _tool_call(call: object) -> tuple[str, dict[str, Any] | str]:
-    """The name and the arguments, which stay a string if they are no JSON object."""
+def _tool_call(call: object) -> ScriptedCall:
     if isinstance(call, dict) and "function" in call:  # as in a response JSON
         check_keys(call, ("id", "type", "function"), "a tool call")
         call = call["function"]
@@ -216,9 +223,9 @@ def _tool_call(call: object) -> tuple[str, dict[str, Any] | str]:
     if not name or name != name.strip() or "{" in name:
         raise InvalidInputError(f"a tool call needs a name, and {json.dumps(name)} is none")
     if not isinstance(text := call.get("arguments"), str):
-        return name, value_of(call, "arguments", dict, {})
+        return ScriptedCall(name, value_of(call, "arguments", dict, {}))
     try:
         arguments = plain_json(load_json(text, "arguments"), "arguments")
     except InvalidInputError:
-        return name, text
-    return name, arguments if isinstance(arguments, dict) else text
+        return ScriptedCall(name, text)
+    return ScriptedCall(name, arguments if isinstance(arguments, dict) else text)

@@ -94,14 +94,21 @@ class MessageWriter(BlockWriter):
     def _content(self, block: Block, signed: bool = True) -> Json:
         match block.first:
             case CallStart(name=name):
-                # Of arguments that a limit cut off, the values that are whole, as in the SDK's fold
-                arguments = from_json(block.text or "{}", allow_partial=True)
-                call_id = f"toolu_{self._key}{block.index}"
+                call_id, arguments = f"toolu_{self._key}{block.index}", _input(block.text)
                 return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
             case Reasoning():  # some clients drop a thought that has no signature; none is checked
                 signature = self._key if signed else ""
                 return {"type": "thinking", "thinking": block.text, "signature": signature}
         return {"type": "text", "text": block.text}
+
+
+def _input(arguments: str) -> Json:
+    """Of arguments that a limit cut off, the values that are whole, as in the SDK's fold."""
+    try:
+        value = from_json(arguments, allow_partial=True)
+    except ValueError:  # none has come yet, or a script has written them wrongly
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _delta(block: Block, delta: Json) -> Json:
