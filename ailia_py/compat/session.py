@@ -21,7 +21,7 @@ from ailia_py.compat.message_structs import StructMessage, messages_from_structs
 from ailia_py.compat.runtime import Capabilities, ModelSettings, Runtime, TokenStream, open_runtime
 from ailia_py.compat.scripting.call_log import NO_HANDLE, CallLog, intercept, is_heard
 from ailia_py.compat.scripting.calls import Call
-from ailia_py.compat.scripting.harness import current
+from ailia_py.compat.scripting.harness import current, read_variables
 from ailia_py.compat.status import AiliaLLMError, Status, detail_of, status_of
 from ailia_py.engine import Sampling
 from ailia_py.engine.locks import FairLock
@@ -78,6 +78,7 @@ class Session:
         self._thinking = False
         self._tools: tuple[Tool, ...] = ()
         self._runtime: Runtime | None = None
+        self._is_scripted = False
         self._reply: _Reply | None = None
         self._refusal: AiliaError | None = None  # what Generate says in place of "no prompt"
 
@@ -172,9 +173,10 @@ class Session:
             settings = ModelSettings(
                 file, n_ctx, self._device, self._threads, weights, chat_template
             )
-            runtime = (self._opener if current().script is None else _open_scripted)(settings)
+            is_scripted = current().script is not None
+            runtime = (_open_scripted if is_scripted else self._opener)(settings)
             self._close_model()
-            self._runtime = runtime
+            self._runtime, self._is_scripted = runtime, is_scripted
             if is_heard():
                 call.result["context_size"] = runtime.n_ctx
 
@@ -301,6 +303,8 @@ class Session:
         self.prompt_number += 1
         runtime, messages = self.runtime, read(call.arguments["given"])
         call.arguments = {"messages": messages, "tools": self._tools, "thinking": self._thinking}
+        if not self._is_scripted:
+            _require_no_script()
         try:
             intercept(call)
             stream = runtime.start(messages, self._tools, self._thinking, self.sampling)
@@ -362,6 +366,17 @@ def _record_response(call: Call, reply: _Reply) -> None:
             call.result["parse_error"] = str(error)
         except ScriptError:
             pass  # a replayed trace does not know it either
+
+
+def _require_no_script() -> None:
+    """A test that has a script must not get a real model's answer."""
+    if current().script is not None:
+        read_variables()  # the test that set them may be over
+    if (script := current().script) is not None:
+        raise ScriptError(
+            f"this handle opened a real model before {script.name} was in force, so the script "
+            "cannot answer it. Open the model later, or give pytest --ailia-scripted"
+        )
 
 
 def _open_scripted(settings: ModelSettings) -> Runtime:

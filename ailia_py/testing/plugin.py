@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import pytest
@@ -21,20 +23,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="the same, and fail on whatever the vendor's binding fails on",
     )
+    group.addoption(
+        "--ailia-scripted",
+        action="store_true",
+        help="as --ailia, and open no model file, even at import or in a fixture that tests share",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Before any `conftest.py` imports the app."""
-    options = early_config.known_args_namespace
-    if options.ailia or options.ailia_strict:
-        _serve_ailia_llm(options.ailia_strict)
+    _obey_flags(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     """For a plugin that a `conftest.py` has loaded, too late for the hook above."""
-    if config.option.ailia or config.option.ailia_strict:
-        _serve_ailia_llm(config.option.ailia_strict)
+    _obey_flags(config, config.option)
 
 
 @pytest.fixture
@@ -50,6 +54,17 @@ def ailia_script() -> Iterator[ScriptFixture]:
     # The app may have swallowed the error, and the test then proves nothing.
     if unanswered := [call.detail for call in script.calls if call.cause == "script"]:
         pytest.fail(unanswered[0], pytrace=False)
+
+
+def _obey_flags(config: pytest.Config, flags: Namespace) -> None:
+    if flags.ailia or flags.ailia_strict or flags.ailia_scripted:
+        _serve_ailia_llm(flags.ailia_strict)
+    if flags.ailia_scripted:
+        from ailia_py.compat.scripting.harness import Harness, using
+        from ailia_py.compat.scripting.script import Script
+
+        config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(using(Harness(Script("the script outside ailia_script"))))
 
 
 def _serve_ailia_llm(strict: bool) -> None:

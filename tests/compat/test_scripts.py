@@ -16,12 +16,14 @@ from hypothesis import strategies as st
 from ailia_py import AiliaLLM, AiliaLLMError
 from ailia_py.compat import capi
 from ailia_py.compat.scripting.calls import CALLS
+from ailia_py.compat.scripting.harness import SCRIPT
 from ailia_py.compat.scripting.script import Script
 from ailia_py.compat.status import Status
 from ailia_py.errors import ScriptError
 from support import pictures
 from support.c_client import ASK_TIME, HELLO, TOOLS, Client, built_library, media
 from support.scripts import said, user
+from support.talker import talker
 from support.threads import together
 
 TOKYO = {"name": "get_time", "arguments": {"city": "Tokyo"}}
@@ -74,6 +76,18 @@ def test_the_real_checks_come_first_and_use_no_line(scripted, tmp_path):
     llm.ok(llm.tools([])).ok(llm.prompt_media("<__media__>", media(path=picture)))
     assert llm.number("GetPromptTokenCount") > 256
     assert b"".join(llm.deltas()) == b"Kept"
+
+
+def test_a_real_model_never_answers_in_a_scripts_place(script_file, variables):
+    variables.delenv(SCRIPT)
+    with AiliaLLM() as real:
+        real.open(talker().model)
+        variables.setenv(SCRIPT, str(script_file({"reply": "Scripted"})))
+        AiliaLLM().close()  # which reads the variable
+        with pytest.raises(AiliaLLMError, match=r"real model before .*my script\.jsonl"):
+            list(real.generate(HELLO))
+        variables.delenv(SCRIPT)
+        assert next(real.generate(HELLO))
 
 
 def test_a_thought_and_a_tool_round(scripted):

@@ -83,6 +83,39 @@ def test_the_fixture(tmp_path):
     assert re.search(r"(?s)teardown of test_swallowed.*message 'Hi'. It has no replies", output)
 
 
+OPENS_AT_IMPORT = """
+import ailia_llm
+
+llm = ailia_llm.AiliaLLM()
+llm.open("m.gguf")
+"""
+OPENED_EARLY = """
+import pytest, ailia_llm, app
+
+HI = [{"role": "user", "content": "Hi"}]
+
+@pytest.fixture(scope="session")
+def shared():
+    llm = ailia_llm.AiliaLLM()
+    llm.open("m.gguf")
+    return llm
+
+def test_both_are_scripted(shared, ailia_script):
+    ailia_script.reply("Yes", times="always")
+    assert list(app.llm.generate(HI)) == list(shared.generate(HI)) == ["Yes"]
+
+def test_no_reply_is_left_for_the_next_test():
+    with pytest.raises(ailia_llm.AiliaLLMError, match="outside ailia_script"):
+        list(app.llm.generate(HI))
+"""
+
+
+def test_a_model_that_is_opened_before_the_test(tmp_path):
+    modules = {"app": OPENS_AT_IMPORT, "test_it": OPENED_EARLY, "conftest": "import app"}
+    output = run_pytest(tmp_path, "--ailia-scripted", **modules)
+    assert " 2 passed in " in output, output
+
+
 UNUSED = """
 import importlib.util, os, sys
 
