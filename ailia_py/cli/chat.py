@@ -46,6 +46,8 @@ class Chat:
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
         self._editor = LineEditor()
+        self._last_entry: Entry | None = None
+        self._is_repeated = False
         self._with_argument: dict[str, Callable[[str], None]] = {
             "image": partial(self._attach, "image"),
             "audio": partial(self._attach, "audio"),
@@ -96,6 +98,7 @@ class Chat:
             note(f"error: {cause}")
 
     def _take(self, entry: Entry) -> None:
+        self._is_repeated, self._last_entry = entry == self._last_entry, entry
         text = entry.text
         if not (entry.is_quoted or text.startswith(" /")):
             if command := _COMMAND.fullmatch(text):
@@ -111,11 +114,12 @@ class Chat:
     def _obey(self, name: str, argument: str) -> None:
         if name in self._with_argument:
             self._with_argument[name](argument)
-        elif name in self._plain:
+        elif name in self._plain and (not argument or name in ("help", "?")):
             self._plain[name]()
         else:
+            fault = "takes nothing after it" if name in self._plain else "is no command"
             raise InvalidInputError(
-                f"/{name} is no command; see /help, or start with a space to send it as text"
+                f"/{name} {fault}; see /help, or start with a space to send it as text"
             )
 
     def _attach_mentioned(self, text: str) -> str:
@@ -213,7 +217,7 @@ class Chat:
     def _save(self, argument: str) -> None:
         from .saved_chat import save_chat
 
-        save_chat(self._conversation, path := _chat_file("/save", argument))
+        save_chat(self._conversation, path := _chat_file("/save", argument), self._is_repeated)
         note(f"Saved {_turns(self._conversation)} to {path}")
 
     def _load(self, argument: str) -> None:

@@ -22,20 +22,28 @@ FORMAT, VERSION = "ailia-py chat", 1
 MAX_BYTES = 256 << 20
 
 
-def save_chat(conversation: Conversation, path: Path) -> None:
-    """The file appears whole or not at all, and replaces nothing but a saved chat."""
+def save_chat(conversation: Conversation, path: Path, insists: bool) -> None:
+    """The file appears whole or not at all, and replaces nothing but a saved chat.
+
+    One with questions that `conversation` lacks is replaced only if the user `insists`.
+    """
+    messages = [_message_json(message) for message in conversation.history]
     if path.exists():
         try:
-            _read(path)
+            questions = field(_read(path), "messages", list, path.name)[::2]
         except AiliaError as error:
             raise InvalidInputError(f"{error}. It is left as it is; choose another name") from None
+        if not insists and questions != messages[::2][: len(questions)]:
+            raise InvalidInputError(
+                f"{path} has turns that this chat lacks; repeat the command to replace it"
+            )
     document = {
         "format": FORMAT,
         "version": VERSION,
         "model": conversation.options.model,
         "system": conversation.system,
         "settings": conversation.settings.to_json(),
-        "messages": [_message_json(message) for message in conversation.history],
+        "messages": messages,
     }
     text = json.dumps(document, ensure_ascii=False, indent=2)
     data = checked_text(f"{text}\n", "the chat").encode()

@@ -256,6 +256,24 @@ def test_a_bad_file_changes_nothing_and_is_not_overwritten(cli, saying, asked, r
     assert [Path(f"{name}.json").read_text() for name in range(len(bad))] == bad
 
 
+def test_saved_turns_are_lost_only_to_a_repeated_save(cli, saying):
+    def saved_after(*typed):
+        Path("trip.json").write_text(json.dumps(VERSION_1))
+        cli(*saying("2", "3"), typed=typed)
+        return [entry["content"] for entry in json.loads(Path("trip.json").read_text())["messages"]]
+
+    assert saved_after("/save trip", "b", "/save trip") == ["a", "1"]
+    assert saved_after("b", "/save trip", "/save trip") == ["b", "2"]
+    assert saved_after("/load trip", "/retry", "b", "/save trip") == ["a", "2", "b", "3"]
+
+
+def test_a_command_with_words_that_it_would_drop_does_nothing(cli, saying, asked):
+    wrong = ["/undo 2", "/clear that up", "/retry in French", "/exit codes in bash?"]
+    outcome = cli(*saying("1", "2"), typed=["a", *wrong, "/help set", "b"])
+    assert outcome.err.count("takes nothing after it") == len(wrong)
+    assert [text for _, text in asked[-1]] == ["a", "1", "b"]
+
+
 @pytest.fixture
 def edit(monkeypatch):
     """The messages that a new editor reads from these keys."""
