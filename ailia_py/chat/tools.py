@@ -18,7 +18,7 @@ __all__ = ["ResponseFormat", "Tool", "parse_grammar", "parse_response_format", "
 MAX_TOOLS = 512
 MAX_DEFINITION_LENGTH = 1 << 21  # of all tools together, or of a response format, as JSON
 MAX_OBJECTS = 40_000  # in that JSON; llguidance would take many seconds to refuse more properties
-_PARAMETERS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's word
+SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's word
 _SCHEMA_SIGNS = {"type", "properties", "items", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 
 
@@ -152,11 +152,11 @@ def _tool(entry: Any, where: str) -> Tool:
     field(function, "description", str, where, required=False)
     strict = field(function, "strict", bool, where, required=False)
     definition = {key: value for key, value in function.items() if value is not None}
-    if misplaced := [key for key in _PARAMETERS if entry.get(key) and not function.get(key)]:
+    if misplaced := [key for key in SCHEMA_KEYS if entry.get(key) and not function.get(key)]:
         raise InvalidInputError(f"{where}.{misplaced[0]} is given beside the function, not in it")
     if not strict and definition.get("parameters") == []:  # PHP's empty object
         del definition["parameters"]
-    if key := next((key for key in _PARAMETERS if key in definition), None):
+    if key := next((key for key in SCHEMA_KEYS if key in definition), None):
         field(definition, key, Mapping, where)
         definition["parameters"] = definition.pop(key) if key != "parameters" else definition[key]
     schema = dict(definition.get("parameters", {}))

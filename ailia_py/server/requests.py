@@ -29,6 +29,7 @@ MAX_TOP_LOGPROBS = 20
 _RANDOM_SEEDS = (-1, 0xFFFFFFFF)  # as in llama.cpp
 _SAMPLING_FIELDS = {"seed", "temperature", "top_k", "top_p", "min_p", "repeat_last_n"}
 _SAMPLING_FIELDS |= {"presence_penalty", "frequency_penalty"}
+_LIMITS = {"max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict", "num_predict"}
 
 
 def _listed(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
@@ -45,10 +46,6 @@ def _listed(wrap: Callable[[str], Any], accepted: Any) -> BeforeValidator:
 def _minus_one_is(meaning: int | None) -> BeforeValidator:
     """llama.cpp's and vLLM's clients write -1 for "no limit"."""
     return BeforeValidator(lambda value: meaning if value == -1 else value)
-
-
-def _lowest(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def _prompts(value: Any) -> list[Any]:
@@ -188,11 +185,18 @@ class Request(Object):
     response_format: dict[str, Any] | None = None
     grammar: str = Field("", description="In llama.cpp's GBNF.")
     skip_special_tokens: bool = Field(True, description="False spells them out in the content.")
-    n_predict: _Count = Field(
-        None, validation_alias=AliasChoices("n_predict", "num_predict", "max_new_tokens")
-    )
+    max_completion_tokens: _Limit = None
+    max_new_tokens: _Count = None
+    n_predict: _Count = None
+    num_predict: _Count = None
     ignore_eos: bool = Field(False, description="The tokens that end a reply are never drawn.")
     user: Any = None
+
+    @property
+    def limit(self) -> int | None:
+        """The lowest of those that are named. The default of `max_tokens` holds only if none is."""
+        limits = (getattr(self, name) for name in _LIMITS & self.model_fields_set or ["max_tokens"])
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def sampling_fields(self) -> dict[str, Any]:
         """The fields of `Sampling` that it sets, apart from `logit_bias`."""
@@ -218,7 +222,6 @@ class ChatRequest(Request):
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: _Limit = None
-    max_completion_tokens: _Limit = None
     tools: list[Any] = []
     tool_choice: Any = Field(
         "auto", description="auto, none, required, a named function, or allowed_tools."
@@ -255,10 +258,6 @@ class ChatRequest(Request):
     store: Any = None
 
     @property
-    def limit(self) -> int | None:
-        return _lowest(self.max_tokens, self.max_completion_tokens, self.n_predict)
-
-    @property
     def effort(self) -> str | None:
         return self.reasoning_effort or self.chat_template_kwargs.reasoning_effort
 
@@ -281,13 +280,3 @@ class CompletionRequest(Request):
     echo: bool = False
     best_of: int = Field(1, description="Only 1, or the same as `n`.")
     suffix: str = Field("", description="What follows the completion, on models that fill in.")
-
-    @property
-    def limit(self) -> int | None:
-        """OpenAI's default of 16 holds only where no limit is named."""
-        named = self.model_fields_set
-        return (
-            self.n_predict
-            if "max_tokens" not in named and "n_predict" in named
-            else (_lowest(self.max_tokens, self.n_predict))
-        )

@@ -13,6 +13,8 @@ from .writer import Answer, Json
 
 __all__ = ["DetokenizeRequest", "TokenizeRequest", "detokenize", "tokenize", "tokenizer_info"]
 
+_FOR_TEXT = {"add_special", "add_special_tokens", "parse_special"}  # a chat's template decides
+
 
 class TokenizeRequest(Object):
     """With `messages` in place of a text, the other fields are a chat's, and give its prompt."""
@@ -47,6 +49,7 @@ def tokenize(service: Service, body: Any) -> Answer:
         raise ApiError("give one of content, prompt and messages", "content")
     if chat:
         prompt, ignored = service.chat_prompt(chat)
+        ignored += service.ignore(sorted(_FOR_TEXT & request.model_fields_set))
         ids = [max(token, -1) for token in prompt.ids]
     else:
         ids = tokenizer.encode(texts[0], request.parse_special)

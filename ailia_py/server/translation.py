@@ -8,19 +8,22 @@ from typing import Any
 from ailia_loaders.text_file import decode_text
 from ailia_py.chat.json_input import field, kind_of
 from ailia_py.chat.openai_parts import from_base64
+from ailia_py.chat.tools import SCHEMA_KEYS
 from ailia_py.errors import InvalidInputError
 
 from .errors import ApiError, api_error
 from .job import Job
-from .requests import Object
+from .requests import ChatMessage, Object
 from .service import CHAT_URL, Service
 from .writer import Json
 
 __all__ = ["Places", "Translation", "entries", "file_part", "text_part"]
 
 _STEP = re.compile(r"\w+|\[\d+\]")
-_LEADING_PATH = re.compile(r"^\w+(\[\d+\]|\.\w+)*")
+_PATH = re.compile(r"^\w+(\[\d+\]|\.\w+)*|(?<=; use )\w+$")  # at fault, or advised in its place
 _SAME_NAME = {"stream", "temperature", "top_k", "top_p"}
+_BESIDE_CONTENT = [name for name in ChatMessage.model_fields if name not in ("role", "content")]
+_BRINGS_INPUT = {"audio", "function_call", "images", "media_data", "tool_calls"}
 
 
 class Places(dict[str, str]):
@@ -33,7 +36,7 @@ class Places(dict[str, str]):
         return path
 
     def reworded(self, error: ApiError) -> ApiError:
-        message = _LEADING_PATH.sub(lambda path: self.renamed(path[0]), str(error))
+        message = _PATH.sub(lambda path: self.renamed(path[0]), str(error))
         param = error.param and self.renamed(error.param)
         return ApiError(message, param, status=error.status, code=error.code)
 
@@ -70,6 +73,15 @@ class Translation:
         if not self.messages or self.messages[-1]["role"] != role:
             self.add_message(role, where)
 
+    def check_message(self, message: Mapping[str, Any], where: str) -> None:
+        """Name or refuse the keys of a chat's message, which `message` may have kept from one."""
+        for key in filter(message.get, _BESIDE_CONTENT):
+            if key in _BRINGS_INPUT:
+                raise InvalidInputError(
+                    f"{where}.{key} is not read on this route; give it in this API's own form"
+                )
+            self.skipped.append(f"{where}.{key}")
+
     def add_part(self, part: Json, where: str) -> None:
         """Add one of chat's content parts to the last message, as the next four methods do."""
         self.messages[-1]["content"].append(part)
@@ -97,7 +109,8 @@ class Translation:
         calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
     def add_tool(self, tool: Mapping[str, Any], where: str, schema: str = "parameters") -> None:
-        """`tool` has a function's fields, with its parameters under the key `schema`."""
+        """`tool` has a function's fields. Its parameters are under `schema`, or a like key."""
+        schema = next(filter(tool.get, (schema, *SCHEMA_KEYS)), schema)
         function = {
             "name": tool.get("name"),
             "description": tool.get("description"),

@@ -84,6 +84,8 @@ def test_any_names_make_one_short_header(names):
         (COMPLETION_URL, {"max_tokens": -1}, None),
         (COMPLETION_URL, {"n_predict": -1}, None),
         (COMPLETION_URL, {"max_new_tokens": 40}, 40),
+        (COMPLETION_URL, {"max_completion_tokens": 40}, 40),
+        (COMPLETION_URL, {"n_predict": 5, "num_predict": 4, "max_new_tokens": 3}, 3),
     ],
 )
 def test_the_lowest_limit_counts(llama, url, fields, limit):

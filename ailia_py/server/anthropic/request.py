@@ -1,5 +1,6 @@
 """Anthropic's request as a chat request."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -21,12 +22,14 @@ __all__ = ["MESSAGES_URL", "MessagesRequest", "count_message_tokens", "create_me
 
 MESSAGES_URL = "/v1/messages"
 
-# Claude Code's first system block. It can change with each request, so no prefix would be reused.
-_ATTRIBUTION = "x-anthropic-billing-header:"
+# Claude Code's first system line. It can change with each request, so no prefix would be reused.
+_ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class Turn(Object):
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["user", "assistant", "system"]
     content: Any = Field(description="A string, or an array of blocks.")
 
@@ -104,7 +107,7 @@ def _translated(request: MessagesRequest) -> Translation:
     chat.skipped += ["thread"] if request.thread else []
     with blaming("system"):
         for block, where in _blocks(request.system, "system"):
-            if (text := field(block, "text", str, where)) and not text.startswith(_ATTRIBUTION):
+            if text := _ATTRIBUTION.sub("", field(block, "text", str, where)):
                 chat.continue_turn("system", "system")
                 chat.add_part(text_part(text), where)
     with blaming("messages"):
@@ -114,7 +117,7 @@ def _translated(request: MessagesRequest) -> Translation:
         chat.set("continue_final_message", True, "messages")
     with blaming("tools"):
         for tool, where in entries(request.tools, "tools"):
-            if tool.get("type") in (None, "custom"):
+            if tool.get("type") in (None, "custom", "function"):
                 chat.add_tool(tool, where, "input_schema")
             else:  # Anthropic's own, which come with no schema
                 chat.skipped.append(where)
@@ -147,6 +150,7 @@ def _set_output(chat: Translation, request: MessagesRequest) -> None:
 
 
 def _add_turn(chat: Translation, turn: Turn, owner: str) -> None:
+    chat.check_message(turn.model_extra or {}, owner)
     blocks = list(_blocks(turn.content, f"{owner}.content"))
     for block, where in blocks or _blocks("", f"{owner}.content"):
         kind = field(block, "type", str, where)

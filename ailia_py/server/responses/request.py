@@ -118,6 +118,10 @@ def count_input_tokens(service: Service, store: ResponseStore, body: Any) -> Ans
 def _translated(
     request: ResponsesRequest, store: ResponseStore
 ) -> tuple[Translation, Toolbox, list[Json]]:
+    if (request.model_extra or {}).get("messages"):
+        raise ApiError(
+            "messages is not supported; use input", "messages", code="unsupported_parameter"
+        )
     chat = Translation(request)
     chat.places["messages"] = "input"
     toolbox, items = Toolbox(chat), []
@@ -179,6 +183,7 @@ def _add_item(chat: Translation, item: Json, where: str) -> None:
     match field(item, "type", str, where, required=False) or "message":
         case "message":
             role = field(item, "role", str, where)
+            chat.check_message(item, where)
             (chat.continue_turn if role == "assistant" else chat.add_message)(role, where)
             _add_content(chat, item, "content", where)
         case "reasoning":
