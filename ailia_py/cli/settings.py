@@ -32,7 +32,7 @@ _ALIASES = {
 
 
 class AnswerSchema:
-    """A JSON schema, bare or in OpenAI's wrapper. An empty one stands for any object.
+    """A JSON schema, bare or in OpenAI's wrappers. An empty one stands for any object.
 
     An answer is held to all of it, or to as much as can be enforced, which a line then says.
     """
@@ -41,6 +41,8 @@ class AnswerSchema:
         _require(isinstance(schema, dict), "the schema", "a JSON object")
         self.schema = schema
         self.format: ResponseFormat | None
+        if isinstance(schema.get("json_schema"), dict):  # a whole `response_format`
+            schema = schema["json_schema"]
         wrapper = schema if "schema" in schema else {"schema": schema}
         request = {"type": "json_schema", "json_schema": wrapper | {"strict": False}}
         try:
@@ -49,6 +51,9 @@ class AnswerSchema:
             self.format = parse_response_format(request)
             cause = str(error).replace("response_format.json_schema.", "").partition("; remove")[0]
             note(f"The schema is not enforced in full: {cause}")
+        else:
+            if self.format and not self.format.enforced:  # an example of the answer, most often
+                note("The schema has no keyword such as type or properties, so any JSON fits it.")
 
 
 @dataclass(frozen=True)

@@ -133,9 +133,11 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("form", ["inline", "file", "wrapped", "base model"])
+@pytest.mark.parametrize("form", ["inline", "file", "wrapped", "wrapped twice", "base model"])
 def test_an_answer_fits_the_json_schema(cli, base_model, tmp_path, form):
-    schema = json.dumps({"name": "a", "schema": SCHEMA} if form == "wrapped" else SCHEMA, indent=1)
+    wrapped = {"name": "a", "schema": SCHEMA}
+    forms = {"wrapped": wrapped, "wrapped twice": {"type": "json_schema", "json_schema": wrapped}}
+    schema = json.dumps(forms.get(form, SCHEMA), indent=1)
     if form == "file":
         (tmp_path / "a b.json").write_text(schema, "utf-8-sig", newline="\r\n")
         schema = tmp_path / "a b.json"
@@ -149,6 +151,8 @@ def test_json_that_may_be_wrong_is_never_silent(cli):
     start = "run", "-m", tiny_llama().gguf(), "Hi", "--max-tokens", 1, "-j"
     outcome = cli(*start, "{}")
     assert outcome.status == 1 and "cut off by --max-tokens" in outcome.err
+    assert "any JSON fits" not in outcome.err
+    assert "any JSON fits" in cli(*start, '{"name": "string", "age": "number"}').err
     assert "'uniqueItems' cannot" in cli(*start, '{"type": "array", "uniqueItems": true}').err
     for schema, cause in ("{a}", "not valid JSON"), ("[]", "object"), ("gone.json", "cannot read"):
         assert cause in cli("run", "-m", "absent.gguf", "-j", schema, "Hi").complaint
