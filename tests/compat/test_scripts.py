@@ -325,6 +325,17 @@ def test_a_faulty_line_fails_create_with_its_place(script_file, caplog, line, ca
     assert caught.value.message in caplog.text
 
 
+def test_a_c_program_can_ask_why_create_failed(script_file):
+    script_file({"repl": "Hi"})
+    handle = c_void_p()
+    assert capi.ailiaLLMCreate(byref(handle)) == Status.OTHER_ERROR
+    assert b"line 1: 'repl' is not a key" in capi.ailiaLLMGetErrorDetail(handle)
+    script_file({"reply": "Hi"})
+    assert capi.ailiaLLMCreate(byref(handle)) == Status.SUCCESS
+    capi.ailiaLLMDestroy(handle)
+    assert b"the handle is NULL" in capi.ailiaLLMGetErrorDetail(None)
+
+
 KEYS = "reply thought tool_calls deltas split endless when status times on path backends call run"
 
 

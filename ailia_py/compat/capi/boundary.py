@@ -8,7 +8,7 @@ from typing import Any
 
 from ailia_py.compat.capi import operations
 from ailia_py.compat.capi.computing import hand_over
-from ailia_py.compat.capi.handles import destroy, error_detail, find_handle
+from ailia_py.compat.capi.handles import destroy, error_detail, find_handle, without_handle
 from ailia_py.compat.capi.memory import read_text, read_wide_text
 from ailia_py.compat.capi.signatures import HANDLE, Parameter, Signature
 from ailia_py.compat.capi.structs import AILIALLMChatMessage, AILIALLMMultimodalChatMessage
@@ -58,7 +58,7 @@ def _run(signature: Signature, *arguments: Any) -> None:
     if name == "Generate" and arguments[1]:  # some clients read `done` before the status
         c_uint.from_address(arguments[1]).value = 0
     if parameters[0].type != HANDLE:
-        with NO_HANDLE.announcing(name):
+        with without_handle(), NO_HANDLE.announcing(name):
             operation(*map(_convert, parameters, arguments))
         return
     try:

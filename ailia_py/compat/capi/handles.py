@@ -1,16 +1,20 @@
 """A handle is a number that is never used again, so a destroyed one is known as such."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import Array, addressof, c_char, create_string_buffer
+from functools import cache
 from itertools import count
 
 from ailia_py.compat.session import Session
+from ailia_py.compat.status import detail_of
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["Handle", "destroy", "error_detail", "find_handle", "new_handle"]
+__all__ = ["Handle", "destroy", "error_detail", "find_handle", "new_handle", "without_handle"]
 
 _UNKNOWN = "the handle is NULL, destroyed, or not from ailiaLLMCreate"
-_UNKNOWN_DETAIL = create_string_buffer(_UNKNOWN.encode())
+_null_detail = _UNKNOWN
 
 
 class Handle(Session):
@@ -41,12 +45,29 @@ def destroy(number: int) -> None:
         handle.close()
 
 
+@contextmanager
+def without_handle() -> Iterator[None]:
+    """A call that takes no handle. If it fails, the detail of NULL says why."""
+    global _null_detail
+    _null_detail = _UNKNOWN
+    try:
+        yield
+    except Exception as error:
+        _null_detail = detail_of(error)
+        raise
+
+
 def error_detail(number: int) -> int:
     """The address of the text."""
     if (handle := _handles.get(number)) is None:
-        return addressof(_UNKNOWN_DETAIL)
+        return addressof(_kept(_UNKNOWN if number else _null_detail))
     with handle.lock:
         text = create_string_buffer(handle.error_detail.encode(errors="backslashreplace"))
         text = handle.details.setdefault(handle.error_detail, text)
         handle.latest_details[threading.get_ident()] = text
     return addressof(text)
+
+
+@cache
+def _kept(text: str) -> Array[c_char]:
+    return create_string_buffer(text.encode(errors="backslashreplace"))
