@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from .. import targets
 from ..operands import Norm
@@ -33,10 +34,20 @@ def settings(kernel: str, *size: int) -> dict[str, int]:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], output: Tensor, *args: Any, **options: Any) -> None:
-    """Every kernel takes its output first."""
-    if math.prod(grid):
+    """Every kernel takes its output first.
+
+    Each stage holds a step's operands in shared memory, of which cards have 64 to 227 KB. The
+    table knows neither the card nor the weights' types, so stages that do not fit are given up.
+    """
+    if not math.prod(grid):
+        return
+    try:
         with torch.cuda.device_of(output):  # Triton uses the current GPU, wherever the tensors are
             kernel[grid](output, *args, **suited(options, kernel, targets.of(output.device)))
+    except OutOfResources as error:  # raised before anything is queued, also while capturing
+        if error.name != "shared memory" or (stages := options.get("num_stages", 1)) == 1:
+            raise
+        launch(kernel, grid, output, *args, **options | {"num_stages": stages - 1})
 
 
 def suited(options: dict[str, Any], kernel: Any, target: targets.Target) -> dict[str, Any]:
