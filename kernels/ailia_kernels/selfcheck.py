@@ -26,6 +26,7 @@ from .operands import (
     Stack,
     Weight,
 )
+from .recurrence import UNREAD_ROW, ZERO_ROW, Decay, StateRows
 from .torch_internals import tree_leaves, tree_map
 
 __all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved", "paged"]
@@ -152,7 +153,7 @@ def paged(cache: LayerCache) -> LayerPages:
 def compare(
     operation: str, arguments: tuple[Any, ...], device: torch.device, in_pages: bool = False
 ) -> float:
-    """The worst relative error among an operation's results and the cache; inf for a NaN."""
+    """The worst relative error among an operation's results, cache and states; inf for a NaN."""
     ours, truth = moved(arguments, device), moved(arguments, torch.device("cpu"))
     if in_pages:
         ours = [paged(each) if isinstance(each, LayerCache) else each for each in ours]
@@ -164,6 +165,9 @@ def compare(
             rows = [reference.gather(cache, slot, slice(0, capacity)) for slot in range(slots)]
             found += [torch.stack(part).nan_to_num() for part in zip(*rows, strict=True)]
             wanted += [part.nan_to_num() for part in true_cache]
+        elif isinstance(cache, StateRows):
+            found.append(cache.states[UNREAD_ROW + 1 :])
+            wanted.append(true_cache.states[UNREAD_ROW + 1 :])
     return max(map(_error, found, wanted))
 
 
@@ -176,8 +180,9 @@ def _error(found: Tensor, wanted: Tensor) -> float:
 
 def checks(device: torch.device) -> Iterator[Check]:
     """Operands are made as the checks are asked for, so that few exist at one time."""
+    kinds = _products, _rows, _heads, _recurrent
     for operation, case, tolerance, arguments in (
-        each for cases in (_products, _rows, _heads) for each in cases(Operands(), device)
+        each for cases in kinds for each in cases(Operands(), device)
     ):
         yield Check(operation, case, tolerance, partial(compare, operation, arguments))
         if any(isinstance(each, LayerCache) for each in arguments):
@@ -252,6 +257,27 @@ def _heads(make: Operands, device: torch.device) -> Cases:
             scoring = Scoring(size**-0.5, window)
             yield "cached_attention", case, HALF, (heads[0], cache, places, scoring)
             yield "rotary_attention", case, HALF, (heads, norms, rotation, cache, places, scoring)
+
+
+def _recurrent(make: Operands, device: torch.device) -> Cases:
+    """With Qwen 3.5's size of head. One sequence goes on from its state, and another starts."""
+    key_heads, value_heads, size, taps = 2, 4, 128, 4
+    count = 2 * key_heads + value_heads
+    decay = Decay(-make.floats(value_heads).abs(), make.floats(value_heads))
+    for counts in ([1, 3], [50, 20]):
+        tokens, slots = sum(counts), last_places(counts, counts).slots
+        held, after = UNREAD_ROW + 1, torch.full((tokens,), UNREAD_ROW)
+        before = torch.where(slots == 0, held, ZERO_ROW)
+        after[counts[0] - 1], after[-1] = held + 1, held + 2
+        conv, delta = (
+            StateRows(make.floats(held + 3, *shape), slots, before, after)
+            for shape in ((taps - 1, count * size), (value_heads, size, size))
+        )
+        conv.states[ZERO_ROW] = delta.states[ZERO_ROW] = 0
+        heads, gates = make.floats(tokens, count, size), make.floats(2, tokens, value_heads)
+        case, weight = f"{tokens} tokens", make.floats(count * size, taps)
+        yield "causal_conv", case, EXACT, (heads.flatten(1), weight, conv, True)
+        yield "delta_rule", case, EXACT, (heads, *gates, decay, delta)
 
 
 def _replay_error(device: torch.device) -> float:

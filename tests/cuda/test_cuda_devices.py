@@ -10,7 +10,7 @@ import seeded_models
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ailia_kernels import ops, selfcheck
+from ailia_kernels import ops, reference, selfcheck
 from ailia_py.cli import execute
 from ailia_py.models.placement import build_on
 
@@ -111,6 +111,22 @@ def test_doctor_finds_a_faulty_cuda_or_cpu_kernel(monkeypatch, capsys, faulty):
     output = capsys.readouterr().out
     assert torch.__version__.partition("+")[0] in output
     assert f"cpu: {3 if faulty else 6} of 6 checks passed" in output
+
+
+@pytest.mark.parametrize("operation", ["causal_conv", "delta_rule"])
+@pytest.mark.parametrize("faulty", [False, True])
+def test_doctor_finds_a_cuda_or_cpu_kernel_that_keeps_no_state(monkeypatch, operation, faulty):
+    def kernel(*arguments):
+        if faulty:  # its result is still right
+            arguments = selfcheck.moved(arguments, cpu)
+        return getattr(reference, operation)(*arguments)
+
+    cpu = torch.device("cpu")
+    for others in ("_products", "_rows", "_heads"):
+        monkeypatch.setattr(selfcheck, others, lambda *_: ())
+    monkeypatch.setattr(ops, operation, kernel)
+    checks = [check for check in selfcheck.checks(cpu) if check.operation == operation]
+    assert [check.error(cpu) > check.tolerance for check in checks] == [faulty] * 2
 
 
 @pytest.mark.parametrize(
