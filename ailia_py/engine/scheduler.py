@@ -23,6 +23,7 @@ from .lookahead import Lookahead
 from .runner import Chunk, Runner
 from .sampling import Sampler, Sampling
 from .speculation import Proposer
+from .transfer import follow_last_stream
 
 __all__ = ["Scheduler"]
 
@@ -102,7 +103,7 @@ class Scheduler:
         return before
 
     def warm_up(self) -> None:
-        _, may_replay = self._notice_changes()
+        _, may_replay = self._take_turn()
         if not (may_replay and self._queues) or self.running:
             return
         slots = len(self.cache.lengths)
@@ -115,7 +116,7 @@ class Scheduler:
             self.drafter.warm_up(self.runner, hidden[0], torch.from_numpy(pick.settings))
 
     def step(self) -> None:
-        hooked, may_replay = self._notice_changes()
+        hooked, may_replay = self._take_turn()
         if may_replay and self._is_steady():
             self._decode_again()
             return
@@ -156,6 +157,14 @@ class Scheduler:
         queues = self.cache.device.type in _QUEUING_DEVICES
         self.runner = Runner(self.model, self.cache, follower, queues)
         self._lookahead = Lookahead(self.runner)
+        self._gpus = [device for device in self.model.devices if device.type == "cuda"]
+
+    def _take_turn(self) -> tuple[bool, bool]:
+        """`_notice_changes`, and then a place behind the work that is queued on its GPUs."""
+        found = self._notice_changes()
+        for gpu in self._gpus:
+            follow_last_stream(gpu)
+        return found
 
     def _notice_changes(self) -> tuple[bool, bool]:
         """Empty the cache if a model changed. Is the model hooked, and may steps be replayed?"""

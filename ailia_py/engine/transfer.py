@@ -5,7 +5,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-__all__ = ["fetch", "send", "staged"]
+__all__ = ["fetch", "follow_last_stream", "send", "staged"]
+
+_last_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+def follow_last_stream(gpu: torch.device) -> None:
+    """Order this step after the last one of any engine, which may have had another stream.
+
+    That one can still be running: this step may read its draws, and graphs share their counters.
+    """
+    stream = torch.cuda.current_stream(gpu)
+    if stream != (last := _last_streams.setdefault(gpu, stream)):
+        stream.wait_stream(last)
+        _last_streams[gpu] = stream
 
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:

@@ -24,7 +24,7 @@ from ailia_py.models.devices import in_host_memory
 from ailia_py.models.footprint import Footprint
 from ailia_py.research import attach_lora, gradient_checkpointing, record
 from support.assistant import tiny_assistant
-from support.emulated_gpus import CPU, emulated_gpus
+from support.emulated_gpus import CPU, Stream, emulated_gpus
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_experts import tiny_mixture
 from support.tiny_families import tiny_decoder, tiny_gemma3, tiny_large_gemma4, tiny_lfm2
@@ -125,6 +125,25 @@ def test_a_split_model_gives_the_replies_of_a_whole_one(monkeypatch, name, optio
         assert_alike(replies(model), expected)
         assert machine.captures == 0
         assert torch.equal(all_logits(model), logits)
+
+
+@pytest.mark.parametrize("device", ["cuda:1", "cuda:0,cuda:1"])
+def test_a_step_waits_for_the_stream_of_the_step_before(monkeypatch, device):
+    with emulated_gpus(monkeypatch, PLENTY, PLENTY) as machine:
+        model = load_model(path_of("llama"), device)
+        one, other = (Engine(model, n_ctx=64) for _ in range(2))
+        for engine in (one, other):
+            engine.submit(Prompt(PROMPT[:3]), stop_ids=())
+        first, second = machine.streams[1], Stream()
+        one.step()
+        first.awaited.clear()
+        machine.streams[1] = second
+        one.step()
+        one.step()
+        assert (first.awaited, second.awaited) == ([], [first])
+        machine.streams[1] = first
+        other.step()
+        assert (first.awaited, second.awaited) == ([second], [first])
 
 
 @SLOW

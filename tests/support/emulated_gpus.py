@@ -44,10 +44,24 @@ def _indexed(device):
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
 
+class Stream:
+    """Everything runs at once, so it only notes the streams that it was told to wait for."""
+
+    def __init__(self):
+        self.awaited = []
+
+    def wait_stream(self, other):
+        self.awaited.append(other)
+
+    def record_event(self):
+        return SimpleNamespace(synchronize=lambda: None)
+
+
 class EmulatedGpus(TorchFunctionMode):
     def __init__(self, sizes):
         super().__init__()
         self.sizes, self.used, self.asked = sizes, Counter(), set()
+        self.streams = [Stream() for _ in sizes]  # the current one of each
         self.copies = []  # between devices: (from, to, bytes)
         self.captures, self._capturing, self._pinned = 0, None, set()
         self._in_backward = False
@@ -150,7 +164,6 @@ def emulated_gpus(patch, *sizes):
     """One GPU for each size, in bytes."""
     machine, original = EmulatedGpus(sizes), ops._implementation
     found = tuple(gpus.Gpu(torch.device("cuda", index)) for index in range(len(sizes)))
-    event = SimpleNamespace(synchronize=lambda: None)
 
     def implementation(name, device_type):
         if name == "capture":
@@ -168,7 +181,7 @@ def emulated_gpus(patch, *sizes):
         for name, function in {
             "_lazy_init": lambda: None,
             "current_device": lambda: 0,
-            "current_stream": lambda device: SimpleNamespace(record_event=lambda: event),
+            "current_stream": lambda device: machine.streams[_indexed(device).index],
             "device": contextlib.nullcontext,
             "mem_get_info": machine.free,
             "memory_allocated": lambda device: 0,
