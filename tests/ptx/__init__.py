@@ -9,8 +9,8 @@ C function, which `native` compiles and `machine` calls in the program's order. 
 """
 
 from .launches import card
-from .native import COMPILER
+from .native import needs_compiler
 from .parse import UnknownInstruction
 from .program import Fault, Program
 
-__all__ = ["COMPILER", "Fault", "Program", "UnknownInstruction", "card"]
+__all__ = ["Fault", "Program", "UnknownInstruction", "card", "needs_compiler"]

@@ -3,33 +3,41 @@
 import argparse
 import re
 import sys
-import time
 
 import torch
 
 from ailia_kernels import selfcheck
 
-from . import card
+from . import Fault, card
 
 
-def errors(pattern=""):
-    """Each check that the pattern finds, with its error. The tolerances are those of a GPU."""
+def failures(pattern=""):
+    """Prints each check that the pattern finds; gives those that fail a GPU's tolerances."""
+    failed, count = [], 0
     for check in selfcheck.checks(torch.device("cuda")):
-        if re.search(pattern, name := f"{check.operation}: {check.case}"):
-            yield name, check.error(torch.device("cpu")), check.tolerance
+        if not re.search(pattern, name := f"{check.operation}: {check.case}"):
+            continue
+        try:
+            error = check.error(torch.device("cpu"))
+            passed, result = error < check.tolerance, f"{error:.1e} of {check.tolerance:.0e}"
+        except Fault as fault:
+            passed, result = False, fault
+        print(f"{name:60} {'ok' if passed else 'FAILED':6} {result}", flush=True)
+        failed += [] if passed else [f"{name}: {result}"]
+        count += 1
+    if not count:
+        raise ValueError(f"no check's name has {pattern!r}")
+    print(f"{count - len(failed)} of {count} checks passed")
+    return failed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help='such as "^project: Q4_K, 1 "')
     parser.add_argument("--sm", type=int, default=89, help="the card's compute capability")
-    arguments, verdicts = parser.parse_args(), []
+    arguments = parser.parse_args()
     with card(arguments.sm):
-        for name, error, tolerance in errors(arguments.pattern):
-            verdicts.append(error < tolerance)
-            verdict = "ok" if verdicts[-1] else "FAILED"
-            print(f"{name:60} {error:.1e} {verdict:6} {time.process_time():5.1f} s", flush=True)
-    return not (verdicts and all(verdicts))
+        return bool(failures(arguments.pattern))
 
 
 if __name__ == "__main__":

@@ -18,8 +18,9 @@ from .program import Fault
 
 def spoil(tensor):
     """Fills the storage with NaNs, or with -1. This is no operation that a capture would see."""
-    storage = tensor.untyped_storage()
-    ctypes.memset(storage.data_ptr(), 0xFF, storage.nbytes())
+    if tensor.is_cpu:
+        storage = tensor.untyped_storage()
+        ctypes.memset(storage.data_ptr(), 0xFF, storage.nbytes())
     return tensor
 
 

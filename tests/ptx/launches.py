@@ -13,6 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ailia_kernels import cuda, ops, reference, targets
+from ailia_kernels.cuda import arrivals
 from ailia_kernels.operands import LayerPages
 
 from . import graphs, native
@@ -72,6 +73,12 @@ class Card:
         self.capability, self.edit = capability, edit
         self.launches, self.graphs = Counter(), graphs.Graphs()
         self.pages = WeakTensorKeyDictionary()  # by a paged layer's keys, and by its values
+        self._programs = set()
+
+    def ran(self, opcode):
+        """Whether a kernel that has run has an instruction that begins so."""
+        kernels = (program.kernel for program in self._programs)
+        return any(x.opcode.startswith(opcode) for each in kernels for x in each.instructions)
 
     def launch(self, kernel, *arguments, grid, warmup, **options):
         ptx, shared, passed = _compile(kernel, self.capability, arguments, options)
@@ -94,6 +101,7 @@ class Card:
             for distance in pages
         ]
         self.launches[program.kernel.name] += 1
+        self._programs.add(program)
         program.run(grid, numbers, ranges + in_pages)
 
 
@@ -118,5 +126,7 @@ def card(capability=89, edit=None):
         patch.setattr(ops, "_implementation", implementation)
         patch.setattr(LayerPages, "__init__", note_pages)
         patch.setattr(torch.Tensor, "new_empty", new_empty)
+        # A fault leaves the kernels' counters above zero, so each card has its own.
+        patch.setattr(arrivals, "_zeros", cache(arrivals._zeros.__wrapped__))
         card.graphs.install(patch)
         yield card

@@ -8,11 +8,13 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
 import triton
 
 from . import arithmetic, global_memory, machine, operands, shared_memory
 
 COMPILER = shutil.which("gcc")
+needs_compiler = pytest.mark.skipif(not COMPILER, reason="executing PTX needs gcc")
 
 _PRELUDE = machine.C + operands.C + arithmetic.C + global_memory.C + shared_memory.C
 _FLAGS = ["-O2", "-march=native", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-fPIC"]

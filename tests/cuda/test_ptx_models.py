@@ -1,0 +1,112 @@
+"""Greedy replies through `Engine` on compiled sm_89 PTX, with graphs and steps queued ahead."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("triton")
+
+import ptx
+from ailia_kernels import ops, reference
+from ailia_py import load_model
+from ailia_py.chat import Prompt
+from ailia_py.engine import Engine, Sampling, scheduler
+from support.tiny import tiny_gemma4, tiny_llama
+from support.tiny_experts import tiny_mixture
+from support.tiny_qwen35 import tiny_qwen35
+
+pytestmark = ptx.needs_compiler
+SLOW = pytest.mark.slow
+
+TINY = {
+    "gemma4": tiny_gemma4,
+    "qwen35": tiny_qwen35,
+    "experts": lambda: tiny_mixture(model_type="qwen3_moe"),
+}
+
+
+def linear_in_bfloat16(x, weight, bias=None, linear=F.linear):
+    """The precision that the kernels promise for many tokens."""
+    return linear(x.bfloat16().float(), weight.bfloat16().float(), bias)
+
+
+@torch.no_grad()
+def logprobs(model, prompts, replies):
+    """A row for each token of each reply, computed without a cache."""
+    rows = [
+        model(torch.tensor([ids + reply.tokens[:-1]]))[0, len(ids) - 1 :]
+        for ids, reply in zip(prompts, replies, strict=True)
+    ]
+    return torch.cat(rows).log_softmax(1)
+
+
+def generate(path, prompts, count, drafting=False):
+    """Each prompt arrives while those before it decode. Checks the replies, and gives the card."""
+    with ptx.card(89) as card, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "_QUEUING_DEVICES", {"cpu"})
+        engine = Engine(load_model(path, "cpu"), n_ctx=256, parallel=len(prompts))
+        if drafting:
+            engine.load_assistant(path, n_draft=2)
+        options = {"max_tokens": count, "stop_ids": (), "top_logprobs": 0}
+        replies = []
+        for ids in prompts:
+            replies.append(engine.submit(Prompt(ids), Sampling(temperature=0), **options))
+            engine.wait_for_token(replies[-1], 1)
+        for reply in replies:
+            assert len(list(engine.stream(reply))) == count
+    assert card.graphs.replays > card.graphs.captures > 0
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops, "_implementation", lambda name, _: getattr(reference, name))
+        model = load_model(path, "cpu", weights="float32")
+        exact = logprobs(model, prompts, replies)
+        patch.setattr(F, "linear", linear_in_bfloat16)
+        rounded = logprobs(model, prompts, replies)
+    tokens = torch.tensor([token for reply in replies for token in reply.tokens])
+    found = torch.tensor([each.chosen for reply in replies for each in reply.logprobs])
+    chosen = torch.arange(len(tokens)), tokens
+    error, rounding = ((x - exact[chosen]).square().mean().sqrt() for x in (found, rounded[chosen]))
+    print(f"log-probabilities are off by {error:.1e}; by {rounding:.1e} with bfloat16 products")
+    assert tokens.tolist() == exact.argmax(1).tolist()
+    assert error < 2 * rounding  # models differ tenfold in how much they amplify it
+    assert len({token for reply in replies for token in reply.tokens}) > len(replies)
+    print(f"{card.graphs.captures} captures, {card.graphs.replays} replays, {dict(card.launches)}")
+    return card, [reply.tokens for reply in replies]
+
+
+def prompts_of(*lengths):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(10, 500, (n,), generator=generator).tolist() for n in lengths]
+
+
+def test_ptx_generates_with_a_tiny_llama():
+    """A prompt of one token needs few kernels, and compiling them takes most of the time."""
+    generate(tiny_llama().gguf("Q8_0"), prompts_of(1), 6)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("family", "lengths", "kernel"),
+    [
+        ("gemma4", (70, 19, 3), "prefill"),
+        ("qwen35", (70, 19, 3), "delta"),
+        ("experts", (70, 3), "expert"),
+    ],
+)
+def test_ptx_generates_for_several_prompts_at_once(family, lengths, kernel):
+    card, _ = generate(TINY[family]().gguf("Q4_K_M"), prompts_of(*lengths), 8)
+    assert any(kernel in name for name in card.launches)
+
+
+@SLOW
+def test_ptx_generates_with_drafts():
+    generate(tiny_qwen35().gguf("Q4_K_M"), prompts_of(19), 8, drafting=True)
+
+
+@SLOW
+def test_ptx_generates_with_smollm(smollm):
+    tokenizer = load_model(smollm, "cpu").tokenizer
+    texts = "Rome is the capital of Italy. The capital of France is", "One, two, three,"
+    _, (capital, numbers) = generate(smollm, [tokenizer.encode(text) for text in texts], 8)
+    assert tokenizer.decode(capital).startswith(" Paris")
+    assert tokenizer.decode(numbers).startswith(" four, five")
