@@ -116,7 +116,11 @@ def test_a_failed_build_keeps_the_earlier_library(tmp_path, monkeypatch, capsys)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-PROGRAMS = ["cpp/describe_structs.cpp", "cpp/describe_json.cpp", "csharp/Describe.cs"]
+PROGRAMS = [
+    "csharp/Describe.cs",
+    pytest.param("cpp/describe_structs.cpp", marks=pytest.mark.slow),
+    pytest.param("cpp/describe_json.cpp", marks=pytest.mark.slow),
+]
 
 
 @pytest.mark.parametrize("source", PROGRAMS)
