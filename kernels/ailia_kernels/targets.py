@@ -76,6 +76,11 @@ class Target:
         return self.backend == "hip"
 
     @property
+    def rations_registers(self) -> bool:
+        """Whether the assembler would rather spill than give a matmul over 128 registers."""
+        return isinstance(self.arch, int) and self.arch >= 120
+
+    @property
     def overlaps(self) -> bool:
         """Whether a kernel can start while the one before runs; see `cuda/overlap.py`."""
         return isinstance(self.arch, int) and self.arch >= 90 and not self.interpreted

@@ -96,6 +96,10 @@ def product_settings(
         chosen["ROWS"] //= 2  # two whole tiles would spill
     if target.needs_small_tiles:
         chosen["num_stages"] = 1
+    if target.rations_registers:
+        chosen["maxnreg"] = 255
+    if target.doubles_operands:
+        chosen |= {"TOKENS": min(chosen["TOKENS"], 64), "ROWS": 32, "num_warps": 8}
     return chosen
 
 
