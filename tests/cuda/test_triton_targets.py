@@ -25,7 +25,7 @@ from ailia_py.models import read_model
 from support import machine_code
 from support.fake_cuda import build, fake_file, fake_gpu, variants
 
-ARCHES = [75, 80, 89, 90, 100, 120, "gfx942", "gfx1100"]
+ARCHES = [75, 89, 90, 100, 120, "gfx942", "gfx1100"]
 E2B = seeded_models.SHAPES["E2B"]
 KERNEL = re.compile(r"@triton\.jit.*\ndef (\w+_kernel)\(")
 SLOW = pytest.mark.slow
@@ -36,7 +36,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of Fa
 @pytest.mark.parametrize(
     ("arch", "runs"),
     [(61, False), (70, False), ("gfx906", False), ("gfx1030", False)]
-    + [(arch, True) for arch in ARCHES],
+    + [(arch, True) for arch in (80, *ARCHES)],
 )
 def test_cuda_targets_say_why_they_cannot_run(arch, runs):
     assert (Target(arch).problem is None) == runs
@@ -90,7 +90,10 @@ def weights_a_step(options):
     ("tokens", "most"),
     [(1, 5), *(pytest.param(*each, marks=SLOW) for each in ((4, 6), (16, 9), (64, 10)))],
 )
-@pytest.mark.parametrize("name", ["qkv", "output", "gate_up", "down", "head"])
+@pytest.mark.parametrize(
+    "name",
+    ["gate_up", *(pytest.param(name, marks=SLOW) for name in ("qkv", "output", "down", "head"))],
+)
 def test_triton_instructions_a_weight(name, tokens, most, arch):
     """In the SASS of the loop over the columns."""
     launch = product_launch(arch, name, tokens)
@@ -119,7 +122,7 @@ LAYOUTS = {
     "qwen35": lambda: seeded_models.qwen35_layout(depth=4, vocabulary=512),
 }
 OWN_KERNELS = expert_kernels.__name__, recurrence.__name__  # the rest are like Gemma's
-STEPS = {"gemma4": (1, 4, 16, 64, 512), "experts": (1, 64, 512), "qwen35": (1, 512)}
+STEPS = {"gemma4": (1, 2, 4, 16, 32, 64, 512), "experts": (1, 64, 512), "qwen35": (1, 512)}
 MOST_DECODED = 64
 
 
@@ -175,3 +178,28 @@ def test_triton_kernels_compile_and_those_that_decode_do_not_spill(arch):
 def test_triton_products_compile_without_bfloat16_and_without_ptx(arch):
     [kernel] = map(build, variants([product_launch(arch, "down", 1)], arch).values())
     assert kernel.registers and not kernel.spilled
+
+
+@SLOW
+def test_cuda_steps_on_a_t4_multiply_nothing_in_bfloat16():
+    steps = traces(75, "gemma4")
+    for tokens, trace in steps.items():
+        assert trace.product_types == ({torch.float16} if tokens > 16 else set())
+        assert {each.options.get("METHOD") for each in trace.launches} <= {"matvec", None}
+        assert set(trace.on_cpu) == {"_to_copy.default"}  # the upload of the step's table
+
+
+@SLOW
+def test_triton_kernels_of_a_bfloat16_model_compile_for_a_t4():
+    """The card has no instruction that rounds to bfloat16, or multiplies it."""
+    shape = seeded_models.SHAPES["tiny"]
+    with pytest.MonkeyPatch.context() as patch, fake_gpu(patch, 75) as trace:
+        patch.setattr(budget, "_free_memory", lambda device: 1 << 40)
+        model = read_model(fake_file(seeded_models.model_layout(shape)), "cuda", "bfloat16")
+        runner, traced = Runner(model, PagedCache(model, 256, memory=1 << 30)), trace()
+        for tokens in (1, 128):
+            runner.run([Chunk(0, [5] * tokens, 1)], may_replay=False)
+    one_of_each = {launch.kernel: launch for launch in traced.launches}
+    assert len(one_of_each) >= 5
+    for kernel in map(build, variants(one_of_each.values(), 75).values()):
+        assert kernel.shared <= Target(75).shared_memory

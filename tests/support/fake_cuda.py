@@ -51,6 +51,7 @@ class Trace(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.launches, self.operations, self.on_cpu = [], [], []
+        self.product_types = set()
 
     def __len__(self):
         return len(self.launches) + len(self.operations)
@@ -65,6 +66,8 @@ class Trace(TorchDispatchMode):
             and not func.is_view
         ):
             self.operations.append(func.__name__)
+            if re.search(r"mm\.|linear|convolution|attention", func.__name__):
+                self.product_types |= {x.dtype for x in tensors if x.is_floating_point()}
             if any(x.device.type == "cpu" and x.ndim for x in tensors):
                 self.on_cpu.append(func.__name__)
         return result
