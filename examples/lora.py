@@ -21,7 +21,13 @@ messages = [{"role": "user", "content": QUESTION}]
 print("Before:", ailia_py.generate(model, messages, max_tokens=24).text)
 
 prompt = ailia_py.prepare_inputs(model, messages).ids
-answer = prompt.new_tensor([*model.tokenizer.encode(ANSWER), model.tokenizer.eos_id])
+# The targets are the template's own: it may put a space before a reply, or end it without EOS.
+chat = ailia_py.prepare_inputs(model, [*messages, {"role": "assistant", "content": ANSWER}]).ids[0]
+start = next((i for i, token in enumerate(prompt[0]) if token != chat[i]), prompt.shape[1])
+ends = [i for i in range(start, len(chat)) if int(chat[i]) in model.tokenizer.stop_ids]
+if not ends:
+    parser.error("this model's template does not end an earlier reply with a stop token")
+answer = chat[start : ends[0] + 1]
 ids = torch.cat([prompt, answer[None, :-1]], 1)
 
 optimizer = torch.optim.AdamW(ailia_py.attach_lora(model, "ffn_*", rank=8), lr=1e-3)

@@ -83,7 +83,10 @@ class Sampler:
 
     def __init__(self, sampling: Sampling) -> None:
         self.sampling = sampling
-        self._random = random.Random(sampling.seed)
+        seed = sampling.seed
+        if seed is None and sampling.temperature > 0:  # so that `torch.manual_seed` repeats a run
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        self._random = random.Random(seed)
         self._penalties = Penalties(sampling)
         top_k = sampling.top_k if sampling.temperature > 0 else 1
         self.fits_kernel = 0 < top_k <= MOST_CANDIDATES

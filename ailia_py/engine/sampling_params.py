@@ -21,13 +21,16 @@ class Sampling:
     `repetition_penalty` divides the positive logits, and multiplies the negative ones, of the last
     `repeat_last_n` tokens, the prompt's included; -1 is all of them, as in transformers and vLLM.
 
+    Every reply starts from `seed`, so one prompt gives one text, at any temperature. With None,
+    each reply takes a new seed from PyTorch's generator, which `torch.manual_seed` sets.
+
     The order is llama.cpp's: bias, penalties, top-k, top-p, min-p, temperature.
     """
 
     top_k: int = 40
     top_p: float = 0.9
     temperature: float = 0.4
-    seed: int | None = 1234  # None for a new random stream
+    seed: int | None = 1234
     presence_penalty: float = 0.0  # both count generated tokens, as OpenAI's do
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)

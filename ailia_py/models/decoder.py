@@ -1,5 +1,6 @@
 """What all decoders share: the embedding, the head, and the meaning of a call."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from ailia_py.errors import BrokenFileError, InvalidInputError
 
 from . import blocks
 from .config import Config, Hyperparameters
+from .layers import PackedEmbedding, PackedLinear
 from .layout import Layout
 from .mrope import batch_positions
 from .renamed import keeps_old_keywords
@@ -115,6 +117,12 @@ class Decoder(BlockStack):
     def dtype(self) -> torch.dtype:
         """The type of activations."""
         return next(self.output_norm.parameters()).dtype
+
+    def num_parameters(self) -> int:
+        """How many numbers its weights stand for. `numel()` of a packed one counts bytes."""
+        counts = {id(each): each.numel() for each in self.parameters()}
+        packed = (m for m in self.modules() if isinstance(m, PackedLinear | PackedEmbedding))
+        return sum((counts | {id(each.weight): math.prod(each.shape) for each in packed}).values())
 
     def layer_states(self) -> dict[int, LayerState]:
         """What each block keeps for a sequence, by its index in `blk`. Some keep nothing."""

@@ -1,5 +1,6 @@
 """The leaf modules that hold weights."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from ailia_kernels import Norm, Packed, ops, reference
 from ailia_kernels.torch_internals import StateDictModule
 from ailia_loaders.gguf.watch import FileWatch
 from ailia_py.errors import InvalidInputError
+
+from .packed_bytes import guard
 
 __all__ = [
     "MappedEmbedding",
@@ -64,6 +67,11 @@ class _PackedMatrix(StateDictModule):
         self.shape = packed.shape
         self.tile_rows = packed.tile_rows
         self._stored_shape = packed.data.shape
+        guard(self.weight)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        guard(self.weight)
 
     @property
     def packed(self) -> Packed:
@@ -84,6 +92,9 @@ class _PackedMatrix(StateDictModule):
     def before_loading(self, metadata: dict[str, Any]) -> str | None:
         # Q4_0 and Q4_K take the same number of bytes, so the shape alone would let one through.
         saved, own = metadata.get("quantization"), self.quantization.name
+        if saved is None:
+            problem = "the state does not name the quantization type of its packed weights"
+            warnings.warn(f"{problem}; they are taken to be this model's", RuntimeWarning, 1)
         if saved in (None, own):
             return None
         return f"weight is {saved} in the state, and {own} in this model"

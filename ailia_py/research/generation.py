@@ -71,7 +71,8 @@ def generate(
     `projector`: encodes the images and audio in the messages.
     `max_tokens`: the longest reply; None is the rest of the context.
     `stop`: one string or several. The text ends before the first that it spells.
-    `sampling`: how tokens are drawn; greedy by default.
+    `sampling`: how tokens are drawn; greedy by default. Calls with one seed, as the default
+    `Sampling` has, give one text; with `seed=None` they differ, and follow `torch.manual_seed`.
     `tools`, `thinking`: OpenAI-style tool definitions, and whether the model may think first.
     `stream`: generate no token until the reply is iterated over.
     """

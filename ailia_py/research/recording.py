@@ -1,11 +1,12 @@
 """Hidden states and attention weights, collected by hooks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ailia_kernels.torch_internals import run_last
 from ailia_py.errors import InvalidInputError
 from ailia_py.models import ForwardContext
 
@@ -38,7 +39,8 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 def record(model: nn.Module, attention: bool = False) -> Iterator[list[Activations]]:
     """Gives a list that gains an entry each time `model`, a decoder or an encoder, runs.
 
-    With `attention`, the entries hold the attention weights too.
+    With `attention`, the entries hold the attention weights too. All are what the model went on
+    with, after any other hook's edit.
     """
     blocks = blocks_of(model)
     passes: list[Activations] = []
@@ -46,17 +48,21 @@ def record(model: nn.Module, attention: bool = False) -> Iterator[list[Activatio
     def start(_: object, arguments: tuple[Any, ...]) -> None:
         # The first block may stand at a later position too.
         if not any(isinstance(each, ForwardContext) and each.index for each in arguments):
-            passes.append(Activations([arguments[0]], []))
+            passes.append(Activations([], []))
+
+    def keep_state(_: object, arguments: tuple[Any, ...], x: Tensor) -> None:
+        states = passes[-1].hidden_states
+        states += [x] if states else [arguments[0], x]
+
+    def watch(module: nn.Module, keep: Callable[..., None]) -> None:
+        hook = hooks.enter_context(module.register_forward_hook(keep))
+        hooks.enter_context(module.register_forward_pre_hook(lambda *_: run_last(hook)))
 
     with ExitStack() as hooks:
         hooks.enter_context(blocks[0].register_forward_pre_hook(start))
         for block in blocks.children():
-            hooks.enter_context(
-                block.register_forward_hook(lambda _, __, x: passes[-1].hidden_states.append(x))
-            )
+            watch(block, keep_state)
         for name, module in blocks.named_modules() if attention else ():
             if name.endswith(_ATTENTION_WEIGHTS):
-                hooks.enter_context(
-                    module.register_forward_hook(lambda _, __, x: passes[-1].attentions.append(x))
-                )
+                watch(module, lambda _, __, x: passes[-1].attentions.append(x))
         yield passes

@@ -59,7 +59,7 @@ def file_rows(weight: Packed, ids: Tensor) -> Tensor:
     """The bytes of some rows as a GGUF file holds them: uint8 [ids, row bytes]."""
     n = weight.tile_rows
     if n == 1:
-        return weight.data[ids]
+        return weight.data.index_select(0, ids)
     blocks = weight.data.unflatten(1, (-1, weight.format.block_bytes * n))
     tiles, lanes = ids // n, ids % n
     fields = [

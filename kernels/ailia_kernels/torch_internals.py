@@ -22,6 +22,7 @@ __all__ = [
     "is_hooked",
     "mutates",
     "norms",
+    "run_last",
     "tensor_tables",
     "tree_leaves",
     "tree_map",
@@ -62,6 +63,12 @@ def is_hooked(module: nn.Module) -> bool:
 def hooks_registered() -> int:
     """A number that grows whenever a hook is registered on anything."""
     return RemovableHandle.next_id
+
+
+def run_last(hook: RemovableHandle) -> None:
+    """Put a hook behind the others of its kind on its module."""
+    if (table := hook.hooks_dict_ref()) is not None and hook.id in table:
+        table.move_to_end(hook.id)
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:
@@ -124,18 +131,33 @@ class StateDictModule(nn.Module):
     """A module that takes part in `state_dict` and `load_state_dict`, its parent's too."""
 
     def before_saving(self, metadata: dict[str, Any]) -> None:
-        """What is put in `metadata` travels with the state."""
+        """A string that is put in `metadata` travels with the state.
+
+        Safetensors and a plain `dict` drop PyTorch's own metadata, so it is written as an empty
+        tensor that is named `key=value`.
+        """
 
     def before_loading(self, metadata: dict[str, Any]) -> str | None:
-        """Return what is wrong, starting with a tensor's name, to refuse the module's own state."""
+        """Return what is wrong, starting with a tensor's name, to refuse the module's own state.
+
+        A module with parameters of its own is not asked about a state that has none of them.
+        """
         return None
 
     def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        self.before_saving(getattr(state, "_metadata", {}).get(prefix[:-1], {}))
+        labels: dict[str, Any] = {}
+        self.before_saving(labels)
         super()._save_to_state_dict(state, prefix, *rest)
+        for key, value in labels.items():
+            state[f"{prefix}{key}={value}"] = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        if problem := self.before_loading(metadata):
+        names = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+        labels = dict(name.split("=", 1) for name in names if "=" in name and "." not in name)
+        for key, value in labels.items():
+            del state[f"{prefix}{key}={value}"]  # from PyTorch's copy
+        is_given = not self._parameters or not self._parameters.keys().isdisjoint(names)
+        if is_given and (problem := self.before_loading(metadata | labels)):
             errors = rest[-1]
             errors.append(prefix + problem)
         else:

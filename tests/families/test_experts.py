@@ -174,7 +174,8 @@ def test_an_expert_that_is_held_moves_with_its_model():
 def test_the_state_has_each_expert_apart():
     model = load_model(path_of("Q4_K_M"), "cpu")
     state = model.blk[0].experts.state_dict()
-    assert list(state) == [f"{e}.ffn_{r}.weight" for e in range(6) for r in ("gate", "up", "down")]
+    names = [f"{e}.ffn_{r}.weight" for e in range(6) for r in ("gate", "up", "down")]
+    assert [name for name in state if ".quantization=" not in name] == names
     torch.save(weight := state["2.ffn_up.weight"], file := io.BytesIO())
     assert file.tell() < 2 * weight.nbytes
 

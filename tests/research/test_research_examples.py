@@ -62,6 +62,13 @@ def test_lora_lowers_the_loss_and_saves_an_adapter(example, tmp_path):
     assert loaded[-1].equal(found["model"].blk[-1].ffn_down.lora_b)
 
 
+def test_lora_s_targets_are_the_template_s(example, tmp_path):
+    source = tiny_gemma4().gguf("Q4_K_M")  # whose turns do not end with EOS
+    found, _ = example("lora.py", "-m", source, "-o", tmp_path / "a.gguf", "--steps", 0)
+    targets = found["model"].tokenizer.decode(found["answer"].tolist(), special=True)
+    assert targets == found["ANSWER"] + "<turn|>"
+
+
 @pytest.mark.slow
 def test_smollm_learns_a_fact_that_llama_cpp_repeats(example, smollm, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
