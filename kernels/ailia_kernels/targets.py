@@ -77,8 +77,8 @@ class Target:
 
     @property
     def rations_registers(self) -> bool:
-        """Whether the assembler would rather spill than give a matmul over 128 registers."""
-        return isinstance(self.arch, int) and self.arch >= 120
+        """Whether the assembler spills a matmul's registers to fit in more programs."""
+        return isinstance(self.arch, int) and self.arch >= 100
 
     @property
     def overlaps(self) -> bool:
