@@ -40,11 +40,14 @@ def logprobs(model, prompts, replies):
     return torch.cat(rows).log_softmax(1)
 
 
-def generate(path, prompts, count, drafting=False):
-    """Each prompt arrives while those before it decode. Checks the replies, and gives the card."""
+def generate(path, prompts, count, drafting=False, ties=0, **settings):
+    """Each prompt arrives while those before it decode. Checks the replies, and gives the card.
+
+    Only `ties` tokens may differ from float32's, where bfloat16 products cannot tell the two apart.
+    """
     with ptx.card(89) as card, pytest.MonkeyPatch.context() as patch:
         patch.setattr(scheduler, "_QUEUING_DEVICES", {"cpu"})
-        engine = Engine(load_model(path, "cpu"), n_ctx=256, parallel=len(prompts))
+        engine = Engine(load_model(path, "cpu"), n_ctx=256, parallel=len(prompts), **settings)
         if drafting:
             engine.load_assistant(path, n_draft=2)
         options = {"max_tokens": count, "stop_ids": (), "top_logprobs": 0}
@@ -67,7 +70,10 @@ def generate(path, prompts, count, drafting=False):
     chosen = torch.arange(len(tokens)), tokens
     error, rounding = ((x - exact[chosen]).square().mean().sqrt() for x in (found, rounded[chosen]))
     print(f"log-probabilities are off by {error:.1e}; by {rounding:.1e} with bfloat16 products")
-    assert tokens.tolist() == exact.argmax(1).tolist()
+    others = tokens != exact.argmax(1)
+    print(f"{len(tokens) - others.sum()} of {len(tokens)} tokens are those of float32")
+    assert others.sum() <= ties
+    assert ((rounded.amax(1) - rounded[chosen])[others] < rounding).all()
     assert error < 2 * rounding  # models differ tenfold in how much they amplify it
     assert len({token for reply in replies for token in reply.tokens}) > len(replies)
     print(f"{card.graphs.captures} captures, {card.graphs.replays} replays, {dict(card.launches)}")
@@ -86,16 +92,22 @@ def test_ptx_generates_with_a_tiny_llama():
 
 @SLOW
 @pytest.mark.parametrize(
-    ("family", "lengths", "kernel"),
+    ("family", "lengths", "ties", "kernel"),
     [
-        ("gemma4", (70, 19, 3), "prefill"),
-        ("qwen35", (70, 19, 3), "delta"),
-        ("experts", (70, 3), "expert"),
+        ("gemma4", (70, 19, 3), 1, "prefill"),
+        ("qwen35", (70, 19, 3), 0, "delta"),
+        ("experts", (70, 3), 0, "expert"),
     ],
 )
-def test_ptx_generates_for_several_prompts_at_once(family, lengths, kernel):
-    card, _ = generate(TINY[family]().gguf("Q4_K_M"), prompts_of(*lengths), 8)
+def test_ptx_generates_for_several_prompts_at_once(family, lengths, ties, kernel):
+    card, _ = generate(TINY[family]().gguf("Q4_K_M"), prompts_of(*lengths), 8, ties=ties)
     assert any(kernel in name for name in card.launches)
+
+
+@SLOW
+def test_ptx_settles_the_tie_of_gemma4_with_exact_products():
+    """The prompt that has it, in chunks too short for bfloat16."""
+    generate(tiny_gemma4().gguf("Q4_K_M"), prompts_of(70, 19)[1:], 8, chunk=4)
 
 
 @SLOW
