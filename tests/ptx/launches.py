@@ -82,8 +82,8 @@ class Card:
 
     def launch(self, kernel, *arguments, grid, warmup, **options):
         ptx, shared, passed = _compile(kernel, self.capability, arguments, options)
-        if shared > targets.Target(self.capability).shared_memory:
-            raise Fault(f"{kernel.__name__} needs {shared} bytes of shared memory")
+        if shared > (limit := targets.Target(self.capability).shared_memory):
+            raise triton.OutOfResources(shared, limit, "shared memory")  # `launch` expects this
         if not all(0 < side <= most for side, most in zip(grid, _LARGEST_GRID, strict=False)):
             raise Fault(f"{kernel.__name__} has a grid of {grid}")
         tensors = [each for each in passed if isinstance(each, torch.Tensor)]
