@@ -25,6 +25,8 @@ SETTINGS = {"context_settings": {"allow_interspersed_args": False, "ignore_unkno
 
 _SERVED = Path(compat.__file__).with_name("served")
 _LIBRARY_PATH = "-Djava.library.path="
+_RUNNERS = {".dart": "dart", ".exe": "mono", ".jar": "java -jar", ".java": "java"}
+_UNCOMPILED = {".c", ".cc", ".cpp", ".cs", ".kt"}
 
 
 def command(
@@ -41,6 +43,7 @@ def command(
     arguments = arguments or []
     if script.startswith("-") and not Path(script).is_file():
         script, arguments = sys.executable, [script, *arguments]
+    _refuse_other_languages(Path(script))
     is_script = Path(script).is_file() and _is_python_source(Path(script))
     program = Path(script) if is_script else _find(script)
     is_python = is_script or program.name.startswith("python") or _is_python_source(program)
@@ -58,6 +61,19 @@ def command(
         if program.name == "java":
             arguments = _for_java(arguments, library)
     _become(program, [script, *arguments])
+
+
+def _refuse_other_languages(path: Path) -> None:
+    """A file that the system cannot start would be taken for Python, or fail without a cause."""
+    if not path.is_file() or path.suffix not in {*_RUNNERS, *_UNCOMPILED}:
+        return
+    with path.open("rb") as file:
+        if file.read(4).startswith((b"#!", b"\x7fELF")):
+            return
+    if path.suffix in _UNCOMPILED:
+        raise UnsupportedError(f"cannot run '{path}': compile it, and give the program")
+    whole = f"ailia-py exec {_RUNNERS[path.suffix]} {shlex.quote(str(path))}"
+    raise UnsupportedError(f"cannot run '{path}' by itself; try: {whole}")
 
 
 def _is_python_source(path: Path) -> bool:

@@ -47,6 +47,17 @@ def test_a_file_that_is_neither_python_nor_executable(tmp_path, capsys, content)
     assert "not executable" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("app.dart", "exec dart "), ("App.exe", "exec mono "), ("app.cpp", "compile it")],
+)
+def test_a_file_in_another_language_is_not_taken_for_python(tmp_path, capsys, name, advice):
+    (path := tmp_path / name).write_text("void main() {}")
+    path.chmod(0o755)
+    assert execute(["exec", str(path)]) == 1
+    assert advice in capsys.readouterr().err
+
+
 def served_ailia(code, *folders):
     from ailia_py import compat
 
