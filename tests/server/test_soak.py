@@ -4,13 +4,15 @@ import base64
 import http.client
 import io
 import json
+import os
+import platform
 import random
 import re
-import subprocess
 import wave
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -20,17 +22,20 @@ from urllib3 import encode_multipart_formdata
 
 from ailia_py.server import CHAT_URL, COMPLETION_URL
 from ailia_py.server.transcription import TRANSCRIPTION_URL
+from support import heap
 from support.chat import record, user
 from support.protocols import MESSAGES, RESPONSES
 from support.serving import PATIENCE, Site, program, wait_until
 from support.tiny import tiny_gemma4
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's heap"),
+]
 
 ROUNDS, ROUND, CLIENTS = 20, 1000, 8
 CONTEXT = 512
-# Memory settles in the earlier rounds. In these, a leak of 1 KB a request would show.
-LAST_ROUNDS, MOST_GROWTH = 7, 5e6
+MOST_GROWTH = 10e6  # bytes, or 500 a request. The store of responses still fills after one round.
 
 GENERATING = [CHAT_URL, COMPLETION_URL, RESPONSES, MESSAGES]
 COUNTING = {
@@ -163,8 +168,13 @@ def ask(connection, method, path, body=None):
     return response.status, response.read().decode()
 
 
+def heap_size(process):
+    print(file=process.stdin, flush=True)
+    return int(process.stdout.readline())
+
+
 def own_memory(process):
-    """Without the pages of mapped files, which the system may drop, and so hide a leak."""
+    """Without the pages of mapped files, which the system may drop."""
     info = psutil.Process(process.pid).memory_info()
     return info.rss - getattr(info, "shared", 0)
 
@@ -174,10 +184,11 @@ def test_no_request_fails_and_memory_stays_flat(tmp_path):
     arguments = ["serve", "-m", tiny.gguf(), "--mmproj", tiny.mmproj(), "--image-tokens", 16]
     arguments += ["--weights", "float32", "--n-ctx", CONTEXT, "--threads", 1, "--port", 0]
     arguments += ["--top-k", 0, "--top-p", 1, "--parallel", CLIENTS - 2]
+    options = {"start": ["-P", heap.__file__], "env": os.environ | {"PYTHONMALLOC": "malloc"}}
     outcomes, memory = Counter(), []
     with (
         log.open("w") as errors,
-        program(*arguments, stdout=subprocess.DEVNULL, stderr=errors) as process,
+        program(*arguments, stdin=PIPE, stdout=PIPE, stderr=errors, **options) as process,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         wait_until(lambda: "API key" in log.read_text() or process.poll() is not None)
@@ -186,9 +197,9 @@ def test_no_request_fails_and_memory_stays_flat(tmp_path):
         crowd = Crowd(site)
         for start in range(0, ROUNDS * ROUND, ROUND):
             outcomes.update(pool.map(crowd.visit, range(start, start + ROUND)))
-            memory.append(own_memory(process))
-            seconds = site.metric("process_cpu_seconds_total")
-            print(f"{outcomes.total()}: {memory[-1] / 1e6:.1f} MB, {seconds} s of CPU", flush=True)
+            memory.append(heap_size(process))
+            sizes = f"heap {memory[-1] / 1e6:.1f} MB, resident {own_memory(process) / 1e6:.1f} MB"
+            print(f"{outcomes.total()}: {sizes}", flush=True)
         wait_until(lambda: not site.metric("ailia_slots_busy"))
         assert site.metric("ailia_requests_waiting") == 0
         left = site.metric("ailia_requests_total", status="499")
@@ -198,4 +209,4 @@ def test_no_request_fails_and_memory_stays_flat(tmp_path):
     served = {path for path, outcome in outcomes if outcome == 200}
     assert {route.replace("{name}", "any") for route in routes} <= served
     assert "Traceback" not in log.read_text()
-    assert max(memory[-LAST_ROUNDS:]) - max(memory[:-LAST_ROUNDS]) < MOST_GROWTH
+    assert max(memory) - memory[0] < MOST_GROWTH

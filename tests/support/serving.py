@@ -97,9 +97,9 @@ def serving(engine, sampling=None, **options):
 
 
 @contextmanager
-def program(*arguments, **options):
+def program(*arguments, start=("-c", "from ailia_py.cli import main; main()"), **options):
     """`ailia-py` in a process of its own."""
-    command = [sys.executable, "-c", "from ailia_py.cli import main; main()", *map(str, arguments)]
+    command = [sys.executable, *start, *map(str, arguments)]
     with subprocess.Popen(command, text=True, **options) as process:
         try:
             yield process
