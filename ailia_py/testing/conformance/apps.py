@@ -172,8 +172,8 @@ def the_jni_entry_points_are_all_there_or_none(library: Any) -> None:
 @check(Kind.APPS, fate=list(HOSTS))
 def the_library(library: Any, model: Model, fate: str) -> None:
     """Flutter 1.3 probes it by opening it, and the apps generate on workers."""
-    if sys.platform == "win32" or not hasattr(library, "_name"):
+    if sys.platform == "win32" or not (path := getattr(library, "_name", None)):
         raise Skip("this needs a shared library, and dlopen")
-    command = [sys.executable, "-c", _HOST.format(HOSTS[fate]), library._name, model.path]
+    command = [sys.executable, "-c", _HOST.format(HOSTS[fate]), path, model.path]
     host = subprocess.run(command, capture_output=True, text=True, errors="replace")
     same(host.returncode, 42, about=f"{host.stderr[-300:]} the host's status".strip())
