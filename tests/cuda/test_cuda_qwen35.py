@@ -13,6 +13,7 @@ import seeded_models
 
 from ailia_kernels import ops
 from ailia_kernels.cuda import graph, recurrence
+from ailia_py.engine import Sampler, Sampling
 from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.engine.runner import Chunk, Runner
 from ailia_py.engine.speculation import Drafter
@@ -46,8 +47,10 @@ def traces():
         cache = PagedCache(model, 4096, 1, 1 << 30, assistant.layer_states(), drafts=2)
         runner = Runner(model, cache, assistant)
         _, hidden = runner.run([Chunk(0, [5] * 100, 1)], may_replay=True)
-        sampler = SimpleNamespace(distribution=lambda _: None, draw=lambda _: 5)
+        sampler = Sampler(Sampling())
+        sampler.distribution, sampler.draw = lambda _: None, lambda _: 5
         reply = SimpleNamespace(hidden=hidden[0], sequence=[5] * 101, room=9, sampler=sampler)
+        reply.is_plain = False
         Drafter(assistant, 2).draft(runner, reply, 0, 9, may_replay=True)
         runner.run([Chunk(0, [5] * 3, 3, drafts=2)], may_replay=True)
     return found
