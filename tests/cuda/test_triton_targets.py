@@ -103,10 +103,10 @@ def test_triton_instructions_a_weight(name, tokens, most, arch):
     programs = math.prod(launch.grid)
     print(f"sm_{arch}, {name}, {tokens} tokens: {count:.2f} a weight, {programs} programs")
     assert 2 < count <= most and programs >= 132  # an H100's multiprocessors
-    assert any("MMA" in instruction for instruction in loop) == (tokens > 1)
+    assert any(re.match("HG?MMA", instruction) for instruction in loop) == (tokens > 1)
     assert launch.options["TOKENS"] >= tokens  # or each weight would be unpacked again
     if tokens == 1:  # words of codes and inputs come 16 bytes at a time, and a tile's scales 8
-        loads = {each.split()[0] for each in loop if each.startswith("LD")}
+        loads = {each.split()[0] for each in loop if re.match("LD[GSL]", each)}
         assert loads == {"LDG.E.128", "LDG.E.64"} and launch.options["ROWS"] >= 16
 
 
