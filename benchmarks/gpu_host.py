@@ -1,6 +1,6 @@
 """What a GPU's steps cost the host, in a simulated load. It needs no GPU.
 
-    python benchmarks/gpu_host.py [--parallel 1 8 32 64] [--requests 200]
+    python benchmarks/gpu_host.py [--parallel 1 4 8 16 32 64] [--requests 200]
 
 The engine pads, captures and queues steps as on CUDA, for a model with Gemma 4 E2B's modules. The
 forward pass is left out and a replay does nothing, so the CPU time is that of our Python alone,
@@ -86,7 +86,7 @@ def measure(model: Decoder, parallel: int, requests: int, frozen: bool) -> list[
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--parallel", nargs="+", type=int, default=[1, 8, 32, 64])
+    parser.add_argument("--parallel", nargs="+", type=int, default=[1, 4, 8, 16, 32, 64])
     parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3, help="each step's least time counts")
     parser.add_argument("--watched", action="store_true", help="without `Engine.frozen`")
