@@ -9,7 +9,7 @@ parser.add_argument("text", nargs="?", default="The Eiffel Tower is in the city 
 parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 args = parser.parse_args()
 
-model = ailia_py.load_model(args.model)
+model = ailia_py.load_model(args.model, exact=True)
 with ailia_py.record(model) as passes:
     model(ailia_py.prepare_inputs(model, args.text).ids)
 

@@ -16,7 +16,7 @@ parser.add_argument("--steps", type=int, default=12)
 args = parser.parse_args()
 
 torch.manual_seed(0)
-model = ailia_py.load_model(args.model)
+model = ailia_py.load_model(args.model, exact=True)
 messages = [{"role": "user", "content": QUESTION}]
 print("Before:", ailia_py.generate(model, messages, max_tokens=24).text)
 

@@ -18,8 +18,8 @@ parser.add_argument("--question", default="What colour is the circle?")
 parser.add_argument("-o", "--output", default="saliency.png")
 args = parser.parse_args()
 
-model = ailia_py.load_model(args.model)
-projector = ailia_py.load_projector(args.mmproj or args.model, image_tokens=64)
+model = ailia_py.load_model(args.model, exact=True)
+projector = ailia_py.load_projector(args.mmproj or args.model, weights="float32", image_tokens=64)
 content = [{"type": "image", "file_path": args.image}, {"type": "text", "text": args.question}]
 messages = [{"role": "user", "content": content}]
 reply = ailia_py.generate(model, messages, projector, max_tokens=8)

@@ -12,7 +12,7 @@ parser.add_argument("--away", default="I think about the world, things, people a
 parser.add_argument("--strength", type=float, default=1.5)
 args = parser.parse_args()
 
-model = ailia_py.load_model(args.model)
+model = ailia_py.load_model(args.model, exact=True)
 middle = len(model.blk) // 2
 with ailia_py.record(model) as passes:
     for text in (args.toward, args.away):

@@ -102,15 +102,16 @@ def read_model(
     gpu_layers: GpuLayers | None = None,
     cpu_moe: int = 0,
     n_ctx: int = 0,
+    exact: bool = False,
 ) -> Decoder:
     """Load the model in an open `file`. The other arguments are as for `load_model`."""
     architecture = _architecture(file)
 
     def build(home: torch.device, device_map: Mapping[str, torch.device]) -> Decoder:
-        view = Weights(file, weights, home, device_map=device_map)
+        view = Weights(file, weights, home, device_map=device_map, exact=exact)
         return architecture(Hyperparameters(file), view).eval()
 
-    sizes = Footprint.of(file, read_config(file), weights)
+    sizes = Footprint.of(file, read_config(file), weights, exact)
     with torch.inference_mode(False):  # inference tensors could neither be trained nor watched
         return build_offloaded(build, file.path.name, sizes, device, gpu_layers, cpu_moe, n_ctx)
 
@@ -123,6 +124,7 @@ def load_model(
     gpu_layers: GpuLayers | None = None,
     cpu_moe: int = 0,
     n_ctx: int = 0,
+    exact: bool = False,
 ) -> Decoder:
     """Load a language model as an `nn.Module`.
 
@@ -133,8 +135,12 @@ def load_model(
     "auto" for as many as fit. The default is "all" with a `device`, and "auto" without.
     `cpu_moe` of the first blocks, or with True all, keep their experts on the CPU.
     `n_ctx` is the context that a split leaves room for; 0 is 4,096 tokens.
+    `exact` is for research: weights stay packed, but no activation is rounded and PyTorch sees
+    every operation, so hooks add no noise, and `torch.func` and `torch.compile` work. It is slower.
     """
     if gpu_layers is not None:
         parse_gpu_layers(gpu_layers)  # before a download
     file = GGUFFile(resolve_model(source, check_loadable))
-    return read_model(file, device, weights, gpu_layers=gpu_layers, cpu_moe=cpu_moe, n_ctx=n_ctx)
+    return read_model(
+        file, device, weights, gpu_layers=gpu_layers, cpu_moe=cpu_moe, n_ctx=n_ctx, exact=exact
+    )

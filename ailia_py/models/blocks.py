@@ -192,7 +192,8 @@ def attention(
 
     `projections` are queries, keys and values, or only queries in a layer that shares a cache.
     The attention weights are computed, and passed through `weights_seen`, only if it is hooked
-    or replaced. `norms` are the projections' head norms, and `layer` is the calling block's.
+    or replaced, or the pass is exact: PyTorch's fused attention has no forward-mode derivative.
+    `norms` are the projections' head norms, and `layer` is the calling block's.
     `sinks` has a score for each head, which takes part of its attention and gives nothing.
     """
     layer = context.claim_cache(layer, writes=len(projections) > 1)
@@ -209,8 +210,8 @@ def attention(
         return mixed.flatten(1)[None]
 
     heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
-    unobserved = type(weights_seen) is nn.Identity and not is_hooked(weights_seen)
-    observe = None if unobserved else weights_seen
+    observed = context.exact or type(weights_seen) is not nn.Identity or is_hooked(weights_seen)
+    observe = weights_seen if observed else None
     queries, *own = (_call(norm, x) for norm, x in zip(norms, heads, strict=True))
     queries = reference.rotate(queries, rotation)
     if own:
@@ -222,7 +223,7 @@ def attention(
         tracked = queries.requires_grad or (
             sinks is not None and sinks.requires_grad and torch.is_grad_enabled()
         )
-        attend = reference.cached_attention if tracked else ops.cached_attention
+        attend = reference.cached_attention if tracked or context.exact else ops.cached_attention
         places = context.places(step, layer)
         return attend(queries[0], cache, places, layer.scoring, observe, sinks).flatten(1)[None]
     if own:

@@ -35,7 +35,8 @@ class CausalConv(nn.Module):
             mixed = recurrence.convolve(windows, self.weight, self.silu).to(x.dtype)
         else:
             rows = context.state_rows(layer, (layer.conv_taps - 1, x.shape[-1]))
-            convolve = recurrence.causal_conv if wants_gradient(x, self.weight) else ops.causal_conv
+            plain = context.exact or wants_gradient(x, self.weight)
+            convolve = recurrence.causal_conv if plain else ops.causal_conv
             mixed = convolve(x[0], self.weight, rows, self.silu)[None]
         return mixed if self.bias is None else mixed + self.bias
 

@@ -1,6 +1,7 @@
 """What all decoders share: the embedding, the head, and the meaning of a call."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,13 +14,14 @@ from ailia_py.errors import BrokenFileError, InvalidInputError
 
 from . import blocks
 from .config import Config, Hyperparameters
-from .layers import PackedEmbedding, PackedLinear
+from .layers import KernelModule, PackedEmbedding, PackedLinear, refuse_tracing
 from .layout import Layout
 from .mrope import batch_positions
 from .renamed import keeps_old_keywords
 from .stack import BlockStack
 from .state import KeysAndValues, LayerState, RecurrentState
 from .step import ForwardContext, Step
+from .survey import walk
 from .weights import Weights
 
 __all__ = ["Decoder"]
@@ -65,6 +67,7 @@ class Decoder(BlockStack):
     logit_scale = 1.0
     output_norm_tensor = "output_norm"  # what the file calls the last norm
     replayable = True  # false where a step reads values on the host, which no capture repeats
+    _told_of_rounding = False
 
     def __init__(self, hparams: Hyperparameters, weights: Weights) -> None:
         super().__init__()
@@ -92,6 +95,11 @@ class Decoder(BlockStack):
             weights.tied_linear(self.token_embd) if tied else weights.linear("output", table)
         )
         hparams.check_all_used()
+        if weights.exact:
+            self._exact = True
+            for module in walk(self):
+                if isinstance(module, KernelModule):
+                    module.exact = True
 
     @staticmethod
     def read_config(hparams: Hyperparameters) -> Config:
@@ -151,9 +159,17 @@ class Decoder(BlockStack):
         if ids.ndim != 2 or not ids.numel() or (step is not None and len(ids) != 1):
             batch = "batch" if step is None else "1"
             raise InvalidInputError(f"ids must be [{batch}, tokens], not {list(ids.shape)}")
+        if (
+            torch.compiler.is_dynamo_compiling()
+            and self.weight_mode == "packed"
+            and not self._exact
+        ):
+            refuse_tracing()
         ids = ids.to(self.device)
         x = self.embed(ids) if embeddings is None else embeddings
         context = self._start(x, step, attention_mask)
+        if not (context.may_fuse or context.exact or self._told_of_rounding):
+            self._tell_of_rounding()
         if embeddings is not None and self.config.image_opener:
             context.find_images(ids, self.tokenizer.token_id(self.config.image_opener))
         if self.config.rope_sections:
@@ -196,6 +212,16 @@ class Decoder(BlockStack):
         if given != shapes or step.layout not in (None, layout):
             raise InvalidInputError(
                 "the step's cache was made for another model, or before its blocks were changed"
+            )
+
+    def _tell_of_rounding(self) -> None:
+        self._told_of_rounding = True
+        if self.weight_mode == "packed":
+            warnings.warn(
+                "a hook or a gradient is used on a model that rounds its activations, where even "
+                "a hook that does nothing moves the logits; load it with exact=True",
+                RuntimeWarning,
+                stacklevel=2,
             )
 
     def _states_of(self, layout: Layout) -> dict[int, LayerState]:

@@ -46,5 +46,6 @@ def delta_rule(
         return recurrence.chunked_delta_rule(heads, betas, alphas, decay=decay, padding=padding)[0]
     shape = sizes.value_heads, sizes.head_size, sizes.head_size
     rows = context.state_rows(layer, shape, start=(layer.conv_taps - 1) * sizes.channels)
-    rule = recurrence.delta_rule if wants_gradient(qkv, betas, alphas, rate) else ops.delta_rule
+    plain = context.exact or wants_gradient(qkv, betas, alphas, rate)
+    rule = recurrence.delta_rule if plain else ops.delta_rule
     return rule(heads[0], betas[0], alphas[0], decay, rows)[None]

@@ -7,14 +7,15 @@ import torch
 from gguf import ExpertGatingFuncType
 from torch import Tensor, nn
 
-from ailia_kernels import Activation, ExpertStacks, Routing, Stack, ops, reference
+from ailia_kernels import Activation, ExpertStacks, Routing, Stack, exact, ops, reference
+from ailia_kernels.exact import uncompiled
 from ailia_kernels.torch_internals import has_global_hooks, without_buffers, without_children
 from ailia_py.errors import InvalidInputError
 
 from .blocks import gated_mlp, project
 from .config import Hyperparameters
 from .convolution import wants_gradient
-from .layers import NarrowLinear, PackedLinear, frozen, plain_linear
+from .layers import KernelModule, NarrowLinear, PackedLinear, frozen, plain_linear
 from .lazy_list import LazyList
 from .renamed import keeps_old_keywords
 from .step import ForwardContext
@@ -52,7 +53,7 @@ class Expert(nn.Module):
         )
 
 
-class Experts(LazyList):
+class Experts(LazyList, KernelModule):
     """A block's experts, held as three stacks of matrices. `experts[e]` is an `Expert`.
 
     Its weights are views of the stacks, so writing to them in place reaches the kernels.
@@ -91,6 +92,8 @@ class Experts(LazyList):
                 layer = plain_linear(matrix) if is_plain else NarrowLinear(matrix)
             else:
                 layer = PackedLinear(matrix)
+            if self.exact and isinstance(layer, KernelModule):
+                layer.exact = True
             layers.append(_point_at(layer, stack, index))
         return Expert(layers[0], layers[1], layers[2], self._activation)
 
@@ -170,6 +173,7 @@ def read_experts(
     return Experts.of(ExpertStacks(gate, up, down, activation), weights.dtype)
 
 
+@uncompiled
 def check_scores(scores: Tensor, experts: nn.ModuleList) -> None:
     """Deleting an expert renumbers the others, which would then get the wrong tokens."""
     if scores.shape[-1] != len(experts):
@@ -194,13 +198,14 @@ def route(
     return Routing(*(each.unflatten(0, scores.shape[:2]) for each in routing))
 
 
+@uncompiled  # no guard would notice that one expert was hooked or changed
 @keeps_old_keywords
 def mix_experts(
     context: ForwardContext, x: Tensor, experts: nn.ModuleList, chosen: Tensor, shares: Tensor
 ) -> Tensor:
     """Each token's chosen experts [batch, tokens, used], summed in those shares.
 
-    The experts are called one by one where that could be noticed, and for gradients.
+    The experts are called one by one where that could be noticed, and for the kernels' gradients.
     """
     if (device := _device_of(experts) or x.device) != x.device:
         x_there, chosen, shares = (each.to(device) for each in (x, chosen, shares))
@@ -208,8 +213,10 @@ def mix_experts(
     rows, routing = x.flatten(0, 1), Routing(chosen.flatten(0, -2), shares.flatten(0, -2))
     find: Callable[[int], nn.Module] = experts.__getitem__
     if isinstance(experts, Experts):
-        if not (wants_gradient(x, shares) or has_global_hooks()) and experts.is_as_made():
-            return ops.mix_experts(rows, experts.stacks, routing).view_as(x)
+        at_once = context.exact or not wants_gradient(x, shares)
+        if at_once and not has_global_hooks() and experts.is_as_made():
+            mix = exact.mix_experts if context.exact else ops.mix_experts
+            return mix(rows, experts.stacks, routing).view_as(x)
         find = experts.make if experts.is_closed else find
     ops.forbid_capture(x.device)
     mixed = reference.by_expert(rows, routing, lambda e, own: find(e)(own[None], context)[0])
@@ -223,6 +230,7 @@ def _device_of(experts: nn.ModuleList) -> torch.device | None:
     return None if weight is None else weight.device
 
 
+@uncompiled
 def routed_mlp(
     context: ForwardContext, x: Tensor, router: nn.Module, experts: nn.ModuleList, used: int
 ) -> Tensor:

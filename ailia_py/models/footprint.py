@@ -20,11 +20,11 @@ TABLE = "per_layer_token_embd"  # of which a token reads one row
 _STATE_COPIES = 8  # a slot's rows of recurrent state, and a few checkpoints
 
 
-def held_bytes(tensor: TensorInfo, mode: WeightMode) -> int:
-    """At most what a tensor takes once loaded. Types that have no kernel are held as bfloat16."""
+def held_bytes(tensor: TensorInfo, mode: WeightMode, exact: bool = False) -> int:
+    """At most what a tensor takes once loaded. Types that have no kernel are held as floats."""
     if mode == "packed" and (tensor.type in FORMATS or tensor.type in FLOAT_TYPES):
         return tensor.n_bytes
-    return math.prod(tensor.shape) * (4 if mode == "float32" else 2)
+    return math.prod(tensor.shape) * (4 if exact or mode == "float32" else 2)
 
 
 @dataclass
@@ -37,20 +37,21 @@ class Footprint:
     experts: list[int]  # of each block
     table: int = 0
     rest: int = 0  # the embedding and the head
+    exact: bool = False
 
     @classmethod
-    def of(cls, file: GGUFFile, config: Config, mode: WeightMode) -> Self:
+    def of(cls, file: GGUFFile, config: Config, mode: WeightMode, exact: bool = False) -> Self:
         depth = len(config.layers)
-        found = cls(config, mode, [0] * depth, [0] * depth)
+        found = cls(config, mode, [0] * depth, [0] * depth, exact=exact)
         for name, tensor in file.tensors.items():
             if block := re.match(r"blk\.(\d{1,9})\.", name):
                 if (index := int(block[1])) < depth:  # those after them are for drafting
                     sizes = found.experts if "_exps." in name else found.blocks
-                    sizes[index] += held_bytes(tensor, mode)
+                    sizes[index] += held_bytes(tensor, mode, exact)
             elif name == f"{TABLE}.weight":
                 found.table = tensor.n_bytes
             elif name.count(".") < 2:  # longer names are those of the towers in Ollama's files
-                found.rest += held_bytes(tensor, mode)
+                found.rest += held_bytes(tensor, mode, exact)
         return found
 
     def caches(self, tokens: int) -> list[int]:
@@ -60,7 +61,7 @@ class Footprint:
             if isinstance(state, KeysAndValues):
                 rows = min(tokens, state.window + FIRST_CAPACITY) if state.window else tokens
                 values = 2 * rows * state.key_heads * state.head_size
-                sizes[index] = values * (4 if self.mode == "float32" else 2)
+                sizes[index] = values * (4 if self.exact or self.mode == "float32" else 2)
             else:
                 sizes[index] = _STATE_COPIES * 4 * math.prod(state.shape)
         return sizes

@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from ailia_kernels import Norm, Packed, ops, reference
-from ailia_kernels.torch_internals import StateDictModule
+from ailia_kernels import Norm, Packed, Weight, exact, ops, reference
+from ailia_kernels.exact import is_traced, uncompiled
+from ailia_kernels.torch_internals import StateDictModule, is_transformed
 from ailia_loaders.gguf.watch import FileWatch
-from ailia_py.errors import InvalidInputError
+from ailia_py.errors import InvalidInputError, UnsupportedError
 
 from .packed_bytes import guard
 
 __all__ = [
+    "KernelModule",
     "MappedEmbedding",
     "NarrowLinear",
     "PackedEmbedding",
@@ -23,6 +25,7 @@ __all__ = [
     "StoredLinear",
     "frozen",
     "plain_linear",
+    "refuse_tracing",
 ]
 
 
@@ -38,7 +41,25 @@ def plain_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     return layer
 
 
-class RMSNorm(nn.Module):
+@uncompiled  # or the compiler would swallow the error, and go on into the kernels
+def refuse_tracing() -> NoReturn:
+    raise UnsupportedError(
+        "torch.func, forward-mode autodiff and torch.compile cannot see into the kernels; load a "
+        'model with exact=True, and a projector with weights="float32"'
+    )
+
+
+def _is_followed(x: Tensor) -> bool:
+    return torch.compiler.is_dynamo_compiling() or is_transformed(x)
+
+
+class KernelModule(nn.Module):
+    """Computes with a kernel, unless it is part of an exact model."""
+
+    exact = False
+
+
+class RMSNorm(KernelModule):
     def __init__(self, weight: Tensor | None, eps: float) -> None:
         super().__init__()
         self.weight = None if weight is None else frozen(weight)
@@ -50,7 +71,8 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         trained = self.weight is not None and self.weight.requires_grad
-        if torch.is_grad_enabled() and (x.requires_grad or trained):
+        tracked = torch.is_grad_enabled() and (x.requires_grad or trained)
+        if tracked or self.exact or is_traced():
             return reference.rms_norm(x, self.operand)
         return ops.rms_norm(x, self.operand)
 
@@ -58,7 +80,7 @@ class RMSNorm(nn.Module):
         return f"{'no weight' if self.weight is None else len(self.weight)}, eps={self.eps:.0e}"
 
 
-class _PackedMatrix(StateDictModule):
+class _PackedMatrix(StateDictModule, KernelModule):
     def __init__(self, packed: Packed) -> None:
         super().__init__()
         # A parameter, unlike a buffer, stays tied to the output head when the model moves.
@@ -100,7 +122,7 @@ class _PackedMatrix(StateDictModule):
         return f"weight is {saved} in the state, and {own} in this model"
 
 
-class StoredLinear(nn.Module):
+class StoredLinear(KernelModule):
     """A linear layer whose weight keeps the file's values, so that its scale stays beside it."""
 
     bias: nn.Parameter | None
@@ -115,6 +137,13 @@ class StoredLinear(nn.Module):
         """The layer's output, from its input's product with `weight`."""
         product = product if self.scale is None else product * self.scale
         return product if self.bias is None else product + self.bias
+
+    def _product(self, x: Tensor, weight: Weight) -> Tensor:
+        if self.exact:
+            return exact.linear(x, weight)
+        if _is_followed(x):
+            refuse_tracing()
+        return ops.linear(x, weight)
 
     def _hold(self, bias: Tensor | None, scale: Tensor | None) -> None:
         self.bias = None if bias is None else frozen(bias)
@@ -135,7 +164,7 @@ class PackedLinear(_PackedMatrix, StoredLinear):
         self._hold(bias, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.finish(ops.linear(x, self.packed))
+        return self.finish(self._product(x, self.packed))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The matrix as floats, times its scale."""
@@ -156,7 +185,8 @@ class PackedEmbedding(_PackedMatrix):
         table = self.packed
         if table.data.is_cpu and not ids.is_cpu:
             return self.forward(ids.cpu()).to(ids.device)
-        return ops.lookup(table, ids.reshape(-1)).view(*ids.shape, self.shape[1])
+        lookup = exact.lookup if self.exact or is_traced() else ops.lookup
+        return lookup(table, ids.reshape(-1)).view(*ids.shape, self.shape[1])
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> nn.Embedding:
         """An `nn.Embedding` that can take this table's place."""
@@ -177,6 +207,7 @@ class MappedEmbedding(PackedEmbedding):
         self.check_file()
         return super().__getstate__() | {"_watches": ()}  # a copy has bytes of its own
 
+    @uncompiled
     def check_file(self) -> None:
         for watch in self._watches if self.weight.is_cpu else ():
             watch.check()
@@ -203,10 +234,10 @@ class NarrowLinear(StoredLinear):
         self._hold(bias, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight.requires_grad:
+        if self.weight.requires_grad or _is_followed(self.weight):
             product = nn.functional.linear(x, self.weight.to(x.dtype))
         else:
-            product = ops.linear(x, self.weight)
+            product = self._product(x, self.weight)
         return self.finish(product)
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> nn.Linear:

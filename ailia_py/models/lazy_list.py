@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ailia_kernels.torch_internals import DeferredList, child_table, tensor_tables
+from ailia_kernels.torch_internals import DeferredList, child_table, is_transformed, tensor_tables
 
 __all__ = ["LazyList"]
 
@@ -82,7 +82,8 @@ class LazyList(DeferredList):
             state = vars(module) | {"training": None}
             found += type(module), *state, *map(_summary, state.values())
             for each in _tensors(module):
-                found += each.data_ptr(), each.shape, each.stride(), each.dtype, each.requires_grad
+                address = None if is_transformed(each) else each.data_ptr()
+                found += address, each.shape, each.stride(), each.dtype, each.requires_grad
         return found
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ailia_kernels.torch_internals import is_in_torch_dispatch_mode
 from ailia_py.errors import InvalidInputError
 
 __all__ = ["PackedBytes", "guard"]
@@ -50,7 +51,8 @@ class PackedBytes(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        return PackedBytes(super().data, requires_grad=False)
+        plain = super().data  # which is what the compiler's own checks expect
+        return plain if is_in_torch_dispatch_mode() else PackedBytes(plain, requires_grad=False)
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -60,7 +62,7 @@ class PackedBytes(nn.Parameter):
         """As a plain parameter, which `torch.load` opens without trusting the file."""
         return nn.Parameter(self.detach(), requires_grad=False).__reduce_ex__(protocol)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Packed bytes:\n{self.detach()!r}"
 
 

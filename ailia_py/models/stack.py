@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ailia_kernels.torch_internals import is_transforming
+from ailia_py.errors import UnsupportedError
+
 from .config import LayerConfig
 from .layout import Layout, assign_caches
 from .step import ForwardContext, Step
-from .survey import Watcher
+from .survey import Watcher, traced_fusion
 
 __all__ = ["BlockStack"]
 
@@ -18,6 +21,12 @@ class BlockStack(nn.Module):
     """What a decoder and an assistant share. A block's position in `blk` picks its cache."""
 
     blk: nn.ModuleList
+    _exact = False
+
+    @property
+    def exact(self) -> bool:
+        """Whether it was loaded with `exact=True`."""
+        return self._exact
 
     @property
     def watcher(self) -> Watcher:
@@ -44,8 +53,16 @@ class BlockStack(nn.Module):
 
     def new_context(self, x: Tensor, positions: Tensor, step: Step | None) -> ForwardContext:
         """For a pass over `x` [batch, tokens, width] at these rotary positions [batch, tokens]."""
-        hooked, allowed, foreign, layout, devices = self.watcher.fusion()
-        allowed = allowed and not (x.requires_grad and torch.is_grad_enabled())
+        if (transforming := is_transforming()) and step is not None:
+            raise UnsupportedError(
+                "torch.func and forward-mode autodiff cannot follow a cache; call the model "
+                "without a step"
+            )
+        compiling = torch.compiler.is_dynamo_compiling()
+        exact = self._exact or transforming or compiling
+        fusion = traced_fusion(self.blk) if compiling else self.watcher.fusion()
+        hooked, allowed, foreign, layout, devices = fusion
+        allowed = allowed and not (exact or (x.requires_grad and torch.is_grad_enabled()))
         home = x.device
         is_split = not set(devices) <= {None, home}
         return ForwardContext(
@@ -53,13 +70,14 @@ class BlockStack(nn.Module):
             positions,
             step,
             wanted=None if step is None else step.wanted,
-            droppable=not hooked,
+            droppable=not (hooked or exact),
             hooked=hooked,
             may_fuse=allowed,
             foreign=foreign,
             layout=layout,
             layers=self.assign_caches(layout),
             devices=tuple(each or home for each in devices) if is_split else (),
+            exact=exact,
         )
 
     def placed_blocks(

@@ -74,6 +74,7 @@ class ForwardContext:
     written: set[int] = field(default_factory=set)  # the caches that hold this pass's tokens
     devices: tuple[torch.device, ...] = ()  # of each block, unless all are with the embedding
     home: torch.device | None = None  # the embedding's and the rotaries', in what `on` returns
+    exact: bool = False  # whether PyTorch must see every operation, as its transforms need
     _copies: dict[torch.device, "ForwardContext"] = field(default_factory=dict, init=False)
 
     def can_fuse(self, *operands: object) -> bool:

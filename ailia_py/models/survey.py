@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, filterfalse, repeat
 from operator import attrgetter, contains, is_
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from .layers import MappedEmbedding
 from .layout import Layout
 from .lazy_list import LazyList
 
-__all__ = ["Fusion", "Survey", "Watcher", "is_foreign", "survey"]
+__all__ = ["Fusion", "Survey", "Watcher", "is_foreign", "survey", "traced_fusion", "walk"]
 
 _STOCK = {nn.Embedding, nn.Identity, nn.Linear, nn.ModuleList}
 _OURS = "ailia_py."
@@ -27,7 +27,9 @@ _OURS = "ailia_py."
 class Survey(NamedTuple):
     """What an engine must know before it reuses a cache or replays a step."""
 
-    hooked: bool  # someone watches, or edits, what passes between the modules
+    # Someone watches, or edits, what passes between the modules. An exact model always runs as if
+    # someone did, so that a hook changes nothing.
+    hooked: bool
     fusable: bool  # no hook, no foreign module such as an adapter, and no gradient wanted
     versions: list[int]  # of every module, weight and buffer
     trained: list[torch.Tensor]
@@ -63,6 +65,19 @@ def survey(model: nn.Module) -> Survey:
     return Watcher(model).survey()
 
 
+def traced_fusion(blocks: nn.ModuleList) -> Fusion:
+    """Nothing fused, in steps that `torch.compile` can follow, as it cannot a `Watcher`'s."""
+    found = [next((m for m in each.modules() if _has_layer(m)), each) for each in blocks]
+    layout = tuple(cast(LayerConfig, each.layer) if _has_layer(each) else None for each in found)
+    weights = [next(each.parameters(), None) for each in found]
+    devices = tuple(None if weight is None else weight.device for weight in weights)
+    return Fusion(True, False, frozenset(), layout, devices)
+
+
+def _has_layer(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "layer", None), LayerConfig)
+
+
 class Watcher:
     """Surveys one model before every step, and walks its modules again only if they changed.
 
@@ -76,7 +91,8 @@ class Watcher:
         self._reported: set[type] = set()
 
     def survey(self) -> Survey:
-        _, tree, hooked = self._look()
+        model, tree, hooked = self._look()
+        hooked = hooked or getattr(model, "exact", False)
         self.check_files()
         trained = tree.trained()
         fusable = not (hooked or tree.foreign or (trained and torch.is_grad_enabled()))
@@ -137,7 +153,7 @@ class _Tree:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        modules = _walk(model)
+        modules = walk(model)
         states = list(map(vars, modules))
         self._descendants, self._states = modules[1:], states[1:]
         self._types = list(map(type, modules))
@@ -161,7 +177,7 @@ class _Tree:
         }
         self.unknown_types = {kind for kind in foreign if not kind.__module__.startswith(_OURS)}
         self.foreign = frozenset(
-            id(m) for m in modules if foreign and not foreign.isdisjoint(map(type, _walk(m)))
+            id(m) for m in modules if foreign and not foreign.isdisjoint(map(type, walk(m)))
         )
         positions = internals.child_table(states[0]).get("blk")
         placed = [] if positions is None else list(_children(positions))
@@ -207,7 +223,7 @@ def _children(module: nn.Module) -> Iterable[nn.Module]:
     return (each for each in internals.child_table(vars(module)).values() if each is not None)
 
 
-def _walk(root: nn.Module) -> list[nn.Module]:
+def walk(root: nn.Module) -> list[nn.Module]:
     """Each module once, the root first. `modules()` is slower, and loads a projector's towers."""
     modules, seen = [root], {id(root)}
     for module in modules:

@@ -55,11 +55,16 @@ class Weights:
     overlay: Mapping[str, TensorInfo | None] = field(default_factory=dict, kw_only=True, hash=False)
     # The modules, by name, that are not on their parents' device.
     device_map: Mapping[str, torch.device] = field(default_factory=dict, kw_only=True, hash=False)
+    exact: bool = field(default=False, kw_only=True)  # see `load_model`
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(WeightMode):
             choices = ", ".join(get_args(WeightMode))
             raise InvalidInputError(f"weights must be one of {choices}, not {self.mode!r}")
+        if self.exact and self.mode == "bfloat16":
+            raise InvalidInputError(
+                'exact=True needs weights="packed" or "float32": bfloat16 rounds'
+            )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -257,7 +262,7 @@ class Weights:
         if info.type == gguf.GGMLQuantizationType.F32 and _holds_bfloat16(info):
             return self.tensor(name, torch.bfloat16)
         # The rarer quantized types lose far more than bfloat16 does.
-        return self.tensor(name, FLOAT_TYPES.get(info.type, torch.bfloat16))
+        return self.tensor(name, FLOAT_TYPES.get(info.type, None if self.exact else torch.bfloat16))
 
 
 def _is_all_zero(info: TensorInfo) -> bool:

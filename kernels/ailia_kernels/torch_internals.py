@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle
 
@@ -20,6 +21,9 @@ __all__ = [
     "hook_tables",
     "hooks_registered",
     "is_hooked",
+    "is_in_torch_dispatch_mode",
+    "is_transformed",
+    "is_transforming",
     "mutates",
     "norms",
     "run_last",
@@ -58,6 +62,19 @@ def is_hooked(module: nn.Module) -> bool:
     """Whether calling it runs a hook, or a `forward` that replaced its own. Children aside."""
     state = vars(module)
     return "forward" in state or any(hook_tables(state)) or has_global_hooks()
+
+
+def is_transforming() -> bool:
+    """Whether this runs inside a `torch.func` transform, or inside forward-mode autodiff."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_transformed(x: Tensor) -> bool:
+    """Whether a transform wraps `x`, or it has a tangent. A kernel would see neither."""
+    return is_transforming() and (
+        torch._C._functorch.is_functorch_wrapped_tensor(x)
+        or forward_ad.unpack_dual(x).tangent is not None
+    )
 
 
 def hooks_registered() -> int:

@@ -102,7 +102,7 @@ def test_steps_do_not_walk_the_modules_again(model, monkeypatch):
     wrap(model, "blk.0.ffn_up")
     cache = KVCache(model)
     model(IDS, cache.step(12))
-    monkeypatch.setattr(survey, "_walk", lambda _: pytest.fail("it walked"))
+    monkeypatch.setattr(survey, "walk", lambda _: pytest.fail("it walked"))
     model(IDS, cache.step(12))
 
 

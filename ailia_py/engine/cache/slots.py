@@ -37,7 +37,7 @@ def _part(layers: Mapping[int, Layer], assistant: bool) -> dict[int, Layer]:
 
 
 def cache_dtype(model: Decoder) -> torch.dtype:
-    narrow = model.weight_mode == "packed" and model.dtype == torch.float32
+    narrow = model.weight_mode == "packed" and model.dtype == torch.float32 and not model.exact
     return torch.float16 if narrow else model.dtype
 
 
