@@ -208,7 +208,8 @@ class ChatFormat:
         constraint = make("none", parallel_calls, response_format)
         for token in self.tokenizer.encode_segments([(prompt.continued, False)]):
             if (allowed := constraint.allowed()) is not None and not allowed[token]:
-                raise InvalidInputError("the message to continue does not fit the answer's format")
+                wanted = "the grammar" if response_format.rules else "response_format"
+                raise InvalidInputError(f"the message to continue does not fit {wanted}")
             constraint.accept(token)
         return constraint
 

@@ -84,7 +84,9 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-@pytest.mark.parametrize("name", ["real", "gemma", "json", "system"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("real", marks=pytest.mark.slow), "gemma", "json", "system"]
+)
 def test_200_random_calls_validate(name, request):
     chat = real_gemma(request.getfixturevalue("shared")) if name == "real" else tiny_chat(name)
     prompt = prompt_for(chat, tools=TOOLS)

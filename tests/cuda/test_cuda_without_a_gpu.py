@@ -147,6 +147,7 @@ def test_triton_decode_kernels_compile_without_spills(e2b):
     check_builds([e2b.decode], 90)
 
 
+@pytest.mark.slow
 def test_triton_prefill_kernels_compile(e2b):
     check_builds([e2b.prefill], 89, may_spill=True)
 
