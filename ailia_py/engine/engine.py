@@ -83,8 +83,8 @@ class Engine:
 
     @property
     def assistant(self) -> Assistant | None:
-        drafter = self._scheduler.drafter
-        return drafter.assistant if isinstance(drafter, Drafter) else None
+        proposer = self._scheduler.proposer
+        return proposer.assistant if isinstance(proposer, Drafter) else None
 
     def load_assistant(self, source: str | os.PathLike[str], n_draft: int = 3) -> None:
         """Turn on speculative decoding: the assistant in `source` drafts `n_draft` tokens a step.
@@ -104,7 +104,7 @@ class Engine:
                     if isinstance(model, Qwen35)
                     else Gemma4Assistant(file, model)
                 )
-            self._scheduler.drafter = Drafter(assistant.eval(), n_draft)
+            self._scheduler.proposer = Drafter(assistant.eval(), n_draft)
 
     def prompt(
         self,
@@ -127,7 +127,7 @@ class Engine:
                 f"the prompt has {len(prompt.ids):,} tokens; a context of {self.n_ctx:,} "
                 "must hold it and at least one more"
             )
-        self._scheduler.check_fits(len(prompt.ids))
+        self._scheduler.planner.check_fits(len(prompt.ids))
         if not prompt.ids:
             raise InvalidInputError("the prompt is empty")
         size, media = self.model.config.vocabulary, {i for m in prompt.media for i in m.positions}

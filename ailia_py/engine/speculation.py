@@ -1,8 +1,9 @@
-"""Speculative decoding: drafted tokens, for the model to verify in one step."""
+"""Multi-token prediction: drafts from an assistant that was trained with the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,42 +12,25 @@ from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.qwen35_assistant import Qwen35Assistant
 from ailia_py.models.stack import BlockStack
 
+from .batch_sampling import shortlist_with
+from .cache import PagedCache
+from .drafting.proposer import CacheMaker, Decoding, Proposer, Turn
 from .generation import Draft, Generation
 from .runner import Runner
-from .sampling import Shortlist
+from .sampling import Sampler, Sampling, Shortlist
 
-__all__ = ["Assistant", "Drafter", "Proposer"]
+__all__ = ["Assistant", "Drafter"]
 
 Assistant: TypeAlias = Gemma4Assistant | Qwen35Assistant
 
 
-class Proposer(Protocol):
-    """Guesses a reply's next tokens. Verifying them leaves the model's distribution unchanged."""
-
-    @property
-    def n_draft(self) -> int:
-        """The most tokens that one call drafts."""
-
-    @property
-    def modules(self) -> list[BlockStack]:
-        """What it computes with, so that the scheduler notices hooks and edits."""
-
-    @property
-    def follower(self) -> Qwen35Assistant | None:
-        """The module, if any, that must see every step to keep a cache of its own."""
-
-    def draft(
-        self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
-    ) -> list[Draft]:
-        """Up to `most` tokens to follow the newest one of the reply in `slot`."""
-
-    def warm_up(self, runner: Runner, hidden: Tensor, settings: Tensor) -> None:
-        """Capture what `draft` replays, given any hidden state and sampler's settings [1, n]."""
-
-
 @dataclass(frozen=True)
-class Drafter:
-    """Drafts with an assistant, which reads the model's cache or keeps one beside it."""
+class Drafter(Proposer):
+    """Drafts with an assistant, which reads the model's cache or keeps one beside it.
+
+    It draws its drafts with the reply's own random numbers, so their count must not depend on
+    the batch: each reply has rows reserved for `n_draft`.
+    """
 
     assistant: Assistant
     n_draft: int
@@ -59,9 +43,19 @@ class Drafter:
     def follower(self) -> Qwen35Assistant | None:
         return self.assistant if isinstance(self.assistant, Qwen35Assistant) else None
 
+    def new_cache(self, make: CacheMaker, chunk: int) -> PagedCache:
+        states = self.follower.layer_states() if self.follower else ()
+        return make(assistant=states, drafts=min(self.n_draft, chunk))
+
+    def propose(
+        self, runner: Runner, replies: Sequence[Decoding], alone: bool, turn: Turn
+    ) -> list[list[Draft]]:
+        return [self.draft(runner, *reply, turn.may_replay) for reply in replies]
+
     def draft(
         self, runner: Runner, generation: Generation, slot: int, most: int, may_replay: bool
     ) -> list[Draft]:
+        """Up to `most` tokens to follow the newest one of the reply in `slot`."""
         writes, forward = self.follower is not None, partial(self._forward, runner)
         if generation.hidden is None:
             return []
@@ -87,10 +81,14 @@ class Drafter:
             drafts.append(Draft(token, distribution))
         return drafts
 
-    def warm_up(self, runner: Runner, hidden: Tensor, settings: Tensor) -> None:
+    def warm_up(self, runner: Runner, chunk: int, mixed: int) -> None:
+        pick = shortlist_with([Sampler(Sampling())])
+        if (hidden := runner.warm_up(chunk, mixed, pick)) is None:
+            return
         padding = runner.cache.padding[: 6 if runner.cache.positions else 3]
         table = torch.tensor([0, *padding])[:, None]
-        runner.replay("draft", partial(self._forward, runner), table, hidden[None, None], settings)
+        inputs = table, hidden[None, :1], torch.from_numpy(pick.settings)
+        runner.replay("draft", partial(self._forward, runner), *inputs)
 
     def _forward(
         self, runner: Runner, table: Tensor, hidden: Tensor, settings: Tensor

@@ -7,7 +7,7 @@ import torch
 
 from ailia_py import Engine, Sampling, load_model
 from ailia_py.chat import Prompt
-from ailia_py.engine import scheduler
+from ailia_py.engine import planner, scheduler
 from ailia_py.engine.runner import Runner
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_qwen35 import tiny_qwen35
@@ -56,13 +56,13 @@ def test_preempted_half_way_and_a_few_rows_at_a_time(pair, monkeypatch):
     model, expected = pair
     wanted, run = [], Runner.run
     monkeypatch.setattr(Runner, "run", lambda *a: wanted.append(a[1][0].wanted) or run(*a))
-    monkeypatch.setattr(scheduler, "_SCORED_ROWS", 40)
+    monkeypatch.setattr(planner, "_SCORED_ROWS", 40)
     engine = Engine(model)
     scored = submit(engine, count=0, top_logprobs=1, score_prompt=True)
     engine.step()
     engine.clear_cache()  # set aside, and its pages lost
     engine.step()
-    engine._scheduler._set_aside()  # set aside, and its pages kept
+    engine._scheduler.planner.set_aside()  # set aside, and its pages kept
     assert (list(engine.stream(scored)), scored.finish) == ([], "length")
     assert (max(wanted), sum(wanted)) == (40, len(IDS) - 1)
     check(scored, expected)
