@@ -320,6 +320,7 @@ def test_32000_tokens_of_gemma_3_12b_fit_4_gb():
         watcher=SimpleNamespace(block_devices=tuple),
         dtype=torch.float32,
         weight_mode="packed",
+        exact=False,
     )
     cache = PagedCache(model, slots=32, memory=4 * 10**9)
     assert cache.needed(32_000) < 2.5e9
