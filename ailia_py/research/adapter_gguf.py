@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from gguf import GGMLQuantizationType
+from torch import Tensor
 
 from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_loaders.gguf.file import GGUFFile
@@ -14,7 +15,7 @@ from ailia_py.models.fused import held_apart
 from ailia_py.models.weights import Weights
 
 from .factor_pairs import Pairs, pair_up
-from .lora import Factors, linear_layers
+from .lora import VOCABULARY_LAYERS, Factors, linear_layers
 
 __all__ = ["read", "read_pairs", "write"]
 
@@ -43,16 +44,20 @@ def read_pairs(weights: Weights) -> tuple[Pairs, float]:
         raise UnsupportedError(f"{path} has the adapter type {kind!r:.60}; only lora is supported")
     if file.get("adapter.alora.invocation_tokens"):
         raise UnsupportedError(f"{path} is an activated LoRA (aLoRA), which is not supported")
-    if "token_embd.weight.lora_a" in file.tensors:
-        raise UnsupportedError(f"{path} adapts token_embd; only linear layers are supported")
     alpha = file.get("adapter.lora.alpha", 0.0)
     if not isinstance(alpha, int | float):
         raise BrokenFileError(f"{path}: adapter.lora.alpha is {alpha!r:.40}, not a number")
-    pairs = pair_up(path, {name: weights.tensor(name) for name in file.tensors}, _SUFFIXES)
+    tensors = {name: weights.tensor(name) for name in file.tensors}
+    pairs = pair_up(path, {n: _flipped(n, each) for n, each in tensors.items()}, _SUFFIXES)
     # These say how to use the adapter. Keys of the architecture describe the model under it.
     file.usage.harmless_keys |= {"adapter.lora.task_name", "adapter.lora.prompt_prefix"}
     file.usage.check("adapter.")
     return pairs, alpha
+
+
+def _flipped(name: str, factor: Tensor) -> Tensor:
+    """The file has an embedding's first factor as a table, with a row for each token."""
+    return factor.T if name.endswith("token_embd.weight.lora_a") and factor.ndim == 2 else factor
 
 
 def _unfused(model: Decoder, path: Path, pairs: Pairs) -> Pairs:
@@ -70,12 +75,16 @@ def _unfused(model: Decoder, path: Path, pairs: Pairs) -> Pairs:
 
 
 def write(model: Decoder, path: Path, pairs: Pairs, alpha: float) -> None:
+    # llama.cpp finds factors by the name of a tensor, and a tied head has the table's name.
+    tied = "output.weight" not in GGUFFile(model.path).tensors
     for name in pairs:
-        tied = name == "output" and "output.weight" not in GGUFFile(model.path).tensors
         skipped = name.endswith(".altup_router")  # llama.cpp would load it, and not apply it
-        if tied or skipped or not re.fullmatch(r"output|blk\.\d+\.(shortconv\.)?\w+", name):
+        known = re.fullmatch(r"token_embd|output|blk\.\d+\.(shortconv\.)?\w+", name)
+        if (tied and name in VOCABULARY_LAYERS) or skipped or not known:
+            why = ", which is tied" if name in VOCABULARY_LAYERS else ""
             raise UnsupportedError(
-                f"a GGUF adapter cannot change this model's {name}; merge it with save_model"
+                f"a GGUF adapter cannot change this model's {name}{why}; "
+                "save a PEFT folder, or merge it with save_model"
             )
     metadata = {
         "general.architecture": model.config.architecture,
@@ -84,7 +93,7 @@ def write(model: Decoder, path: Path, pairs: Pairs, alpha: float) -> None:
         "adapter.lora.alpha": float(alpha),
     }
     tensors = {
-        name + suffix: TensorSource.of(factor)
+        name + suffix: TensorSource.of(_flipped(name + suffix, factor).contiguous())
         for name, pair in pairs.items()
         for suffix, factor in zip(_SUFFIXES, pair, strict=True)
     }

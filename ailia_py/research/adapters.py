@@ -2,18 +2,21 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ailia_py.errors import BrokenFileError, InvalidInputError, StateError
+from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder
 
 from . import adapter_gguf, adapter_peft
+from .adapted import Adapter, Factors, sides
 from .factor_pairs import Pairs
-from .lora import Factors, attach_factors, linear_layers, lora_layers
+from .lora import adaptable_layers, attach_factors, attached_adapter
 
-__all__ = ["adapter_files", "load_lora", "save_lora"]
+__all__ = ["adapter_files", "load_lora", "read_lora", "save_lora", "write_lora"]
 
 
 def load_lora(
@@ -21,37 +24,56 @@ def load_lora(
 ) -> list[nn.Parameter]:
     """Attach the GGUF adapter or PEFT folder at `path`, and return its parameters.
 
-    `scale` multiplies the adapter's own, and `trainable` lets gradients reach it.
-    If anything is wrong, the model stays as it was.
+    `scale` multiplies the adapter's own, and leaves a retrained matrix as it is. `trainable` lets
+    gradients reach the parameters. If anything is wrong, the model stays as it was.
     """
+    adapter = read_lora(model, path, scale)
+    if trainable:  # an optimizer's small steps would vanish in 16 bits
+        wide = {id(each): each.float() for each in adapter.values() if isinstance(each, Tensor)}
+        adapter = {name: wide.get(id(each), each) for name, each in adapter.items()}
+    parameters = attach_factors(model, adapter)
+    for parameter in parameters:
+        parameter.requires_grad_(trainable)
+    return parameters
+
+
+def read_lora(model: Decoder, path: str | os.PathLike[str], scale: float = 1.0) -> Adapter:
+    """The adapter at `path`, checked against `model` but not attached. See `load_lora`."""
     if not math.isfinite(scale):
         raise InvalidInputError(f"an adapter's scale must be finite, not {scale}")
     files = adapter_files(path)
-    stored = (adapter_gguf if len(files) == 1 else adapter_peft).read(model, *files)
-    layers, factors = linear_layers(model), {}
+    if len(files) == 1:
+        stored, retrained = adapter_gguf.read(model, *files), dict[str, Tensor]()
+    else:
+        stored, retrained = adapter_peft.read_with_matrices(model, *files)
+    layers = adaptable_layers(model)
+    adapter: Adapter = dict(retrained)
     for name, (a, b, own_scale) in stored.items():
         if not (math.isfinite(own_scale) and a.isfinite().all() and b.isfinite().all()):
             raise BrokenFileError(f"{path}: the adapter of {name} holds NaN or infinity")
         if (layer := layers.get(name)) is None:
             # Trainers often wrap layers that text never reaches, such as a vision tower's.
-            if not b.any():
+            if not (a.any() and b.any()):
                 continue
             problem = f"it changes {name}, a layer that {model.path.name} lacks"
-        elif (len(b), a.shape[1]) != (layer.out_features, layer.in_features):
+        elif (a.shape[1], len(b)) != (ours := sides(layer)):
             problem = (
                 f"its {name} is {a.shape[1]} -> {len(b)}, "
-                f"and that of {model.path.name} is {layer.in_features} -> {layer.out_features}"
+                f"and that of {model.path.name} is {ours[0]} -> {ours[1]}"
             )
+        elif name in retrained:  # a layer takes one change, and these two add up to a matrix
+            left, right = (b, a) if name == "output" else (a.T, b.T)
+            adapter[name] = torch.addmm(
+                retrained[name].float(), left, right, alpha=own_scale * scale
+            )
+            continue
         else:
-            factors[name] = Factors(a, b, own_scale * scale)
+            adapter[name] = Factors(a, b, own_scale * scale)
             continue
         raise InvalidInputError(f"{path} is an adapter for another model: {problem}")
-    if not factors:
+    if not adapter:
         raise InvalidInputError(f"{path} adapts no layer of {model.path.name}")
-    parameters = attach_factors(model, factors)
-    for parameter in parameters:
-        parameter.requires_grad_(trainable)
-    return parameters
+    return adapter
 
 
 def save_lora(model: Decoder, path: str | os.PathLike[str], prefix: str = "model") -> None:
@@ -61,22 +83,39 @@ def save_lora(model: Decoder, path: str | os.PathLike[str], prefix: str = "model
     """
     if not isinstance(model, Decoder):
         raise InvalidInputError("only a decoder's adapters have a file format; use state_dict()")
-    factors = {name: layer.factors for name, layer in lora_layers(model).items()}
-    if not factors:
+    write_lora(model, attached_adapter(model), path, prefix)
+
+
+def write_lora(
+    model: Decoder,
+    adapter: Mapping[str, Factors | Tensor],
+    path: str | os.PathLike[str],
+    prefix: str = "model",
+) -> None:
+    """As `save_lora`, for an `adapter` of `model` that need not be attached."""
+    if not adapter:
         raise StateError("the model has no adapter to save; call attach_lora first")
+    factors = {name: each for name, each in adapter.items() if isinstance(each, Factors)}
+    retrained = {name: each for name, each in adapter.items() if isinstance(each, Tensor)}
     # Both formats scale by one alpha over each layer's rank. Any other scale goes into b.
-    first = next(iter(factors.values()))
-    alpha = round(abs(first.scale) * len(first.a), 4) or 1.0
-    pairs: Pairs = {}
-    for name, (a, b, scale) in factors.items():
-        pairs[name] = a, b * (scale * len(a) / alpha)
-        if not all(factor.isfinite().all() for factor in pairs[name]):
+    alphas = (round(abs(each.scale) * len(each.a), 4) for each in factors.values())
+    alpha = next(alphas, 0.0) or 1.0
+    pairs: Pairs = {
+        name: (a, b * (scale * len(a) / alpha)) for name, (a, b, scale) in factors.items()
+    }
+    for name in adapter:
+        if not all(each.isfinite().all() for each in pairs.get(name) or [retrained[name]]):
             raise InvalidInputError(f"the adapter of {name} holds NaN or infinity")
     path = Path(path).expanduser()
-    if path.suffix.lower() == ".gguf":
-        adapter_gguf.write(model, path, pairs, alpha)
+    if path.suffix.lower() != ".gguf":
+        adapter_peft.write(model, path, pairs, alpha, prefix, retrained)
+    elif retrained:
+        raise UnsupportedError(
+            f"a GGUF adapter cannot hold the retrained {' and '.join(retrained)}; "
+            "save a PEFT folder, or merge it with save_model"
+        )
     else:
-        adapter_peft.write(model, path, pairs, alpha, prefix)
+        adapter_gguf.write(model, path, pairs, alpha)
 
 
 def adapter_files(path: str | os.PathLike[str]) -> list[Path]:

@@ -18,7 +18,8 @@ def pair_up(path: Path, tensors: Mapping[str, Tensor], suffixes: tuple[str, str]
         suffix = next((each for each in suffixes if name.endswith(each)), None)
         if suffix is None:
             raise UnsupportedError(
-                f"{path}: {name} is not supported; only low-rank changes to linear layers are"
+                f"{path}: {name} is not supported; only low-rank changes are, "
+                "and in a PEFT folder a retrained embedding or head"
             )
         layer = name.removesuffix(suffix)
         if missing := [layer + each for each in suffixes if layer + each not in tensors]:

@@ -7,26 +7,22 @@ from torch import Tensor, nn
 from ailia_kernels import ops
 from ailia_kernels.reference import FLOAT_TYPES
 from ailia_loaders.gguf.file import GGUFFile
-from ailia_py.errors import UnsupportedError
 from ailia_py.models import Decoder
-from ailia_py.models.layers import PackedLinear, StoredLinear
+from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear
 
-from .lora import LoRALinear, linear_layers
+from .adapted import Adapted
 
-__all__ = ["check_frozen_copy"]
+__all__ = ["changed_rows", "stored_rows"]
 
 _ELEMENTS_AT_ONCE = 1 << 23
 
 
-def check_frozen_copy(model: Decoder, name: str, copy: Tensor, where: str) -> None:
-    """Refuse `copy` unless each row is that of the layer `name`, up to the rounding of either.
+def changed_rows(model: Decoder, name: str, layer: nn.Module, copy: Tensor) -> int:
+    """How many rows of `copy` differ from those of `layer` by more than the rounding of either.
 
-    `where` names the copy in the error.
+    `name` is the layer's in `model`.
     """
-    layer = linear_layers(model).get(name)
-    layer = layer.base if isinstance(layer, LoRALinear) else layer
-    if layer is None or copy.shape != (layer.out_features, layer.in_features):
-        raise UnsupportedError(f"{where} fits no linear layer of {model.path.name}")
+    layer = layer.base if isinstance(layer, Adapted) else layer
     tensors = GGUFFile(model.path).tensors
     stored = tensors.get(f"{name}.weight", tensors["token_embd.weight"])  # a tied head has none
     weight = layer.get_parameter("weight")
@@ -34,18 +30,14 @@ def check_frozen_copy(model: Decoder, name: str, copy: Tensor, where: str) -> No
     tolerance = max([_rounding(stored.type), *(torch.finfo(each).eps for each in floats)])
 
     every, gaps, norms = torch.arange(len(copy)), [], []
-    for ids in every.split(_ELEMENTS_AT_ONCE // layer.in_features + 1):
-        ours = _rows(layer, ids)
+    for ids in every.split(_ELEMENTS_AT_ONCE // copy.shape[1] + 1):
+        ours = stored_rows(layer, ids)
         gaps.append((copy[ids].float() - ours).norm(dim=1))
         norms.append(ours.norm(dim=1))
     norm = torch.cat(norms)
     # The rows of untrained tokens can be too small for the file's type to hold.
     same = torch.cat(gaps) <= tolerance * norm.clamp(min=0.1 * norm.mean())
-    if not same.all():
-        raise UnsupportedError(
-            f"{where} differs from {name} of {model.path.name} in {int((~same).sum()):,} rows, so "
-            "it was retrained or is another model's; merge the adapter with PEFT, and convert that"
-        )
+    return int((~same).sum())
 
 
 def _rounding(type: GGMLQuantizationType) -> float:
@@ -57,9 +49,14 @@ def _rounding(type: GGMLQuantizationType) -> float:
     return 5 * 2 ** (-8 * block_bytes / block_size)
 
 
-def _rows(layer: nn.Module, ids: Tensor) -> Tensor:
+def stored_rows(layer: nn.Module, ids: Tensor) -> Tensor:
+    """These rows of a layer's own matrix, as float32 on the CPU."""
+    layer = layer.base if isinstance(layer, Adapted) else layer
     weight = layer.get_parameter("weight").detach()
     ids = ids.to(weight.device)
-    rows = ops.lookup(layer.packed, ids) if isinstance(layer, PackedLinear) else weight[ids].float()
+    if isinstance(layer, PackedLinear | PackedEmbedding):
+        rows = ops.lookup(layer.packed, ids)
+    else:
+        rows = weight[ids].float()
     scale = layer.scale if isinstance(layer, StoredLinear) else None
     return (rows if scale is None else rows * scale.detach()).cpu()

@@ -24,8 +24,9 @@ from ailia_py.models.lazy_list import LazyList
 from ailia_py.models.survey import is_foreign
 from ailia_py.models.weights import as_stored
 
+from .adapted import Adapted, LoRAEmbedding, LoRALinear
 from .adapters import adapter_files, load_lora
-from .lora import LoRALinear, linear_layers
+from .lora import linear_layers
 
 __all__ = ["merge_lora", "save_model"]
 
@@ -46,7 +47,7 @@ class _Held:
     """One parameter of the model as a matrix, with the adapter that goes on top."""
 
     weight: Packed | Tensor
-    adapter: LoRALinear | None = None
+    adapter: LoRALinear | LoRAEmbedding | None = None
     scale: float = 1.0  # that the layer holds beside the weight
 
     def slices(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -61,6 +62,8 @@ class _Held:
 
     def floats(self) -> Iterator[Tensor]:
         factors = None if self.adapter is None else self.adapter.factors
+        if factors is not None and isinstance(self.adapter, LoRAEmbedding):
+            factors = factors._replace(a=factors.b.T, b=factors.a.T)
         for ids, rows in self.slices():
             rows = rows if self.scale == 1 else rows.float() * self.scale
             if factors is not None:
@@ -150,7 +153,7 @@ def _scales(stored: TensorInfo | None, parts: int) -> list[float]:
 
 def _is_tied(model: Decoder) -> bool:
     table = getattr(model.token_embd, "weight", None)
-    return getattr(model.output, "weight", None) is table
+    return table is not None and getattr(model.output, "weight", None) is table
 
 
 def _holders(model: Decoder, stored: dict[str, TensorInfo]) -> dict[str, list[_Held]]:
@@ -208,9 +211,9 @@ def _parameter_names(model: Decoder, tensor: str) -> list[str]:
 def _parameters(module: nn.Module, prefix: str = "") -> dict[str, _Held]:
     """Every parameter, named as if there were no adapters."""
     adapter = None
-    if isinstance(module, LoRALinear):
+    if isinstance(module, LoRALinear | LoRAEmbedding):
         adapter, module = module, module.base
-    if is_foreign(module):
+    if is_foreign(module) and not isinstance(module, Adapted):
         raise UnsupportedError(
             f"a GGUF cannot hold the {type(module).__name__} at {prefix.rstrip('.') or 'the top'}"
         )
@@ -226,7 +229,8 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, _Held]:
             found[prefix + name] = (
                 _Held(matrix, adapter, scale) if name == "weight" else _Held(matrix)
             )
-    for name, child in child_table(vars(module)).items():
+    children = {} if isinstance(module, Adapted) else child_table(vars(module))  # not its `base`
+    for name, child in children.items():
         found |= {} if child is None else _parameters(child, f"{prefix}{name}.")
     return found
 

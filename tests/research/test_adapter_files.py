@@ -14,6 +14,7 @@ import ailia_py
 from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_py.errors import AiliaError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.research import lora_layers
+from ailia_py.research.adapted import RetrainedEmbedding
 from support.blocks import error
 from support.rewrite import rewrite
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
@@ -82,9 +83,8 @@ def test_we_read_what_peft_saves(build, settings, ids, tmp_path):
     ("build", "settings", "cause"),
     [
         (tiny_llama, {"use_dora": True}, "use_dora"),
-        (tiny_llama, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        (tiny_llama, {"modules_to_save": ["input_layernorm"]}, r"input_layernorm\.weight is not"),
         (tiny_llama, {"init_lora_weights": "olora"}, "init_lora_weights to 'olora'"),
-        (tiny_llama, {"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A"),
         (tiny_idefics3, {}, "changes model.vision_model"),
     ],
 )
@@ -105,20 +105,21 @@ def test_more_than_plain_lora_is_refused_by_name(build, settings, cause, tmp_pat
         ("Q4_0", "packed", 0.3, False),
     ],
 )
-def test_a_stored_head_must_be_the_models_own(type, mode, change, tied, tmp_path):
+def test_a_stored_head_is_used_only_if_it_was_retrained(type, mode, change, tied, tmp_path):
     tiny = tiny_llama(tie_word_embeddings=True) if tied else tiny_llama()
     trained_by_peft(tiny, tmp_path, changed="", target_modules=["q_proj", "lm_head"])
     model = ailia_py.load_model(tiny.gguf(type), "cpu", mode)
     ailia_py.load_lora(model, tmp_path)
+    assert "output" in lora_layers(model)
     ailia_py.detach_lora(model)
 
     tensors = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
     row = tensors["base_model.model.lm_head.base_layer.weight"][7]
     row += change * row.roll(1)
     safetensors.torch.save_file(tensors, tmp_path / "retrained.safetensors")
-    with pytest.raises(UnsupportedError, match=r"lm_head\.base_layer\.weight differs .* in 1 rows"):
-        ailia_py.load_lora(model, tmp_path / "retrained.safetensors")
-    assert not lora_layers(model)
+    ailia_py.load_lora(model, tmp_path / "retrained.safetensors")
+    assert "output" not in lora_layers(model)
+    assert isinstance(model.token_embd, RetrainedEmbedding) == tied
 
 
 def test_a_trainers_notes_in_the_config_change_nothing(tmp_path):
