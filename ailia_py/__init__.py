@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .research import record as record
     from .research import save_lora as save_lora
     from .research import save_model as save_model
+    from .research import to_transformers as to_transformers
     from .tools.loop import CallId as CallId
     from .tools.loop import ToolLoopError as ToolLoopError
     from .tools.loop import ToolRequest as ToolRequest
@@ -63,6 +64,7 @@ _EXPORTS = {
         "record",
         "save_lora",
         "save_model",
+        "to_transformers",
     ],
     "tools.loop": ["CallId", "ToolLoopError", "ToolRequest", "run_tools"],
     "compat.status": [

@@ -227,7 +227,7 @@ def attention(
         places = context.places(step, layer)
         return attend(queries[0], cache, places, layer.scoring, observe, sinks).flatten(1)[None]
     if own:
-        context.keys_and_values[layer.cache_layer] = own[0].transpose(1, 2), own[1].transpose(1, 2)
+        context.keep(layer, *own)
     keys, values = context.keys_and_values[layer.cache_layer]
     visible = context.visible(layer)
     mixed = reference.attend(

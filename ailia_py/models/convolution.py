@@ -31,7 +31,7 @@ class CausalConv(nn.Module):
     def forward(self, x: Tensor, context: ForwardContext, layer: LayerConfig) -> Tensor:
         layer = context.claim_cache(layer)
         if context.step is None:
-            windows = _windows(x, layer.conv_taps, context.padding)
+            windows = _windows_after_past(x, context, layer)
             mixed = recurrence.convolve(windows, self.weight, self.silu).to(x.dtype)
         else:
             rows = context.state_rows(layer, (layer.conv_taps - 1, x.shape[-1]))
@@ -42,6 +42,19 @@ class CausalConv(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, taps={self.weight.shape[1]}" + ", silu" * self.silu
+
+
+def _windows_after_past(x: Tensor, context: ForwardContext, layer: LayerConfig) -> Tensor:
+    kept, padding = layer.conv_taps - 1, context.padding
+    if context.past is None:
+        return _windows(x, layer.conv_taps, padding)
+    x = last = torch.cat([context.past_state(layer, (kept, x.shape[-1])), x.float()], 1)
+    if padding is not None:
+        padding = F.pad(padding, (kept, 0))
+        real_last = (~padding).argsort(dim=1, stable=True)
+        last = x.take_along_dim(real_last[:, -kept:, None], 1)
+    context.replace_past_state(layer, last[:, -kept:])
+    return _windows(x, layer.conv_taps, padding)[:, kept:]
 
 
 def _windows(x: Tensor, taps: int, padding: Tensor | None) -> Tensor:

@@ -10,10 +10,12 @@ from gguf import TokenType
 from torch import Tensor
 
 from ailia_loaders.tokenizer import Tokenizer
-from ailia_py.errors import BrokenFileError, InvalidInputError
+from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 
 from . import blocks
+from .batch import Batch
 from .config import Config, Hyperparameters
+from .devices import moved
 from .layers import KernelModule, PackedEmbedding, PackedLinear, refuse_tracing
 from .layout import Layout
 from .mrope import batch_positions
@@ -130,7 +132,8 @@ class Decoder(BlockStack):
         """How many numbers its weights stand for. `numel()` of a packed one counts bytes."""
         counts = {id(each): each.numel() for each in self.parameters()}
         packed = (m for m in self.modules() if isinstance(m, PackedLinear | PackedEmbedding))
-        return sum((counts | {id(each.weight): math.prod(each.shape) for each in packed}).values())
+        sizes = {id(each.stored): math.prod(each.shape) for each in packed}
+        return sum((counts | sizes).values())
 
     def layer_states(self) -> dict[int, LayerState]:
         """What each block keeps for a sequence, by its index in `blk`. Some keep nothing."""
@@ -149,16 +152,21 @@ class Decoder(BlockStack):
         *,
         embeddings: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        batch: Batch | None = None,
     ) -> Tensor:
         """Float32 logits [batch, tokens, vocabulary] of ids [batch, tokens].
 
         With a `step`, the batch is 1, the cache is extended, and only the wanted rows come back.
         Without one the pass is differentiable, and `attention_mask` is 0 at padding.
         `embeddings` replace `embed(ids)`; ids are then negative at media.
+        `batch`, in place of a step, gives positions, packed sequences or earlier tokens.
         """
         if ids.ndim != 2 or not ids.numel() or (step is not None and len(ids) != 1):
-            batch = "batch" if step is None else "1"
-            raise InvalidInputError(f"ids must be [{batch}, tokens], not {list(ids.shape)}")
+            rows = "batch" if step is None else "1"
+            raise InvalidInputError(f"ids must be [{rows}, tokens], not {list(ids.shape)}")
+        if step is not None and batch is not None:
+            raise InvalidInputError("a call takes a step or a batch, not both")
+        batch = batch or Batch()
         if (
             torch.compiler.is_dynamo_compiling()
             and self.weight_mode == "packed"
@@ -167,17 +175,19 @@ class Decoder(BlockStack):
             refuse_tracing()
         ids = ids.to(self.device)
         x = self.embed(ids) if embeddings is None else embeddings
-        context = self._start(x, step, attention_mask)
+        context = self._start(x, step, attention_mask, batch)
         if not (context.may_fuse or context.exact or self._told_of_rounding):
             self._tell_of_rounding()
         if embeddings is not None and self.config.image_opener:
             context.find_images(ids, self.tokenizer.token_id(self.config.image_opener))
-        if self.config.rope_sections:
+        if self.config.rope_sections and batch.positions is None:
             _place_images(context, ids, embeddings is not None)
         [x] = context.drop_unwanted(self.transform(context, ids, x))
+        if x.numel():
+            x = batch.hidden = self.output_norm(x)
+            x = x if batch.wanted is None else x[:, batch.wanted]
         if not x.numel():
-            return ids.new_empty(1, 0, self.config.vocabulary, dtype=torch.float32)
-        x = self.output_norm(x)
+            return ids.new_empty(len(ids), 0, self.config.vocabulary, dtype=torch.float32)
         with context.computing(self.output, x):
             logits = blocks.logits(context, x, self.output, self.config.logit_cap)
         logits = logits if self.logit_scale == 1 else logits * self.logit_scale
@@ -228,16 +238,33 @@ class Decoder(BlockStack):
         # A subclass's blocks need not hold a `layer`. They are then taken to be the file's.
         return self.config.layer_states(self.assign_caches(layout) if any(layout) else None)
 
-    def _start(self, x: Tensor, step: Step | None, attention_mask: Tensor | None) -> ForwardContext:
+    def _start(
+        self, x: Tensor, step: Step | None, attention_mask: Tensor | None, batch: Batch
+    ) -> ForwardContext:
         if step is not None:
             context = self.new_context(x, step.rotary_positions[None], step)
             self.check_step(step, x, context.layout)
             return context
+        first = 0 if batch.past is None else batch.past.columns
+        shape = len(x), first + x.shape[1]
         if attention_mask is None:
-            return self.new_context(x, torch.arange(x.shape[1], device=x.device)[None], None)
-        if attention_mask.shape != x.shape[:2]:
-            raise InvalidInputError(f"attention_mask must be {list(x.shape[:2])}, as the ids are")
-        real = attention_mask.to(x.device, torch.bool)
-        context = self.new_context(x, (real.cumsum(1) - 1).clamp(min=0), None)
-        context.padding = ~real
+            real, positions = None, torch.arange(first, shape[1], device=x.device)[None]
+        elif attention_mask.shape != shape:
+            covered = "the cached tokens and the ids are" if first else "the ids are"
+            raise InvalidInputError(f"attention_mask must be {list(shape)}, as {covered}")
+        else:
+            real = attention_mask.to(x.device, torch.bool)
+            positions = (real.cumsum(1)[:, first:] - 1).clamp(min=0)
+        positions = positions if batch.positions is None else batch.positions.to(x.device)
+        context = self.new_context(x, positions, None)
+        context.past, context.sequences = batch.past, moved(batch.sequences, x.device)
+        if real is not None:
+            context.past_padding, context.padding = ~real[:, :first], ~real[:, first:]
+        if batch.sequences is not None and (
+            batch.past is not None or any(each and each.conv_taps for each in context.layout)
+        ):
+            raise UnsupportedError(
+                "sequences cannot be packed into one row with a cache, nor in a model with "
+                "recurrent layers; pad them instead"
+            )
         return context

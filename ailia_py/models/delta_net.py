@@ -41,11 +41,17 @@ def delta_rule(
         decay = recurrence.Decay(rate, alpha_bias.bias)
     else:
         alphas, decay = alpha_bias(alphas), recurrence.Decay(rate, None)
-    if context.step is None:
-        padding = context.padding
-        return recurrence.chunked_delta_rule(heads, betas, alphas, decay=decay, padding=padding)[0]
     shape = sizes.value_heads, sizes.head_size, sizes.head_size
-    rows = context.state_rows(layer, shape, start=(layer.conv_taps - 1) * sizes.channels)
+    start = (layer.conv_taps - 1) * sizes.channels
+    if context.step is None:
+        state = None if context.past is None else context.past_state(layer, shape, start)
+        mixed, state = recurrence.chunked_delta_rule(
+            heads, betas, alphas, decay=decay, state=state, padding=context.padding
+        )
+        if context.past is not None:
+            context.replace_past_state(layer, state, start)
+        return mixed
+    rows = context.state_rows(layer, shape, start)
     plain = context.exact or wants_gradient(qkv, betas, alphas, rate)
     rule = recurrence.delta_rule if plain else ops.delta_rule
     return rule(heads[0], betas[0], alphas[0], decay, rows)[None]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +80,7 @@ class RMSNorm(KernelModule):
         return f"{'no weight' if self.weight is None else len(self.weight)}, eps={self.eps:.0e}"
 
 
-class _PackedMatrix(StateDictModule, KernelModule):
+class PackedMatrix(StateDictModule, KernelModule):
     def __init__(self, packed: Packed) -> None:
         super().__init__()
         # A parameter, unlike a buffer, stays tied to the output head when the model moves.
@@ -93,16 +93,22 @@ class _PackedMatrix(StateDictModule, KernelModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        guard(self.weight)
+        guard(self.stored)
+
+    @property
+    def stored(self) -> Tensor:
+        """The bytes. They are `weight` too, except in `standard_layers.py`."""
+        return cast(Tensor, self._parameters["weight"])
 
     @property
     def packed(self) -> Packed:
-        if self.weight.shape != self._stored_shape or self.weight.dtype != torch.uint8:
+        stored = self.stored
+        if stored.shape != self._stored_shape or stored.dtype != torch.uint8:
             raise InvalidInputError(
                 f"the weight of a packed {self.quantization.name} layer was replaced by one of "
                 "another size or type; replace the layer, for instance with its dequantized()"
             )
-        return Packed(self.weight, self.quantization, self.shape, self.tile_rows)
+        return Packed(stored, self.quantization, self.shape, self.tile_rows)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The matrix as floats."""
@@ -153,7 +159,7 @@ class StoredLinear(KernelModule):
         return matrix if self.scale is None else matrix.mul_(self.scale.detach())
 
 
-class PackedLinear(_PackedMatrix, StoredLinear):
+class PackedLinear(PackedMatrix, StoredLinear):
     """A linear layer that multiplies by its quantized bytes. Gradients reach its input."""
 
     def __init__(
@@ -178,7 +184,7 @@ class PackedLinear(_PackedMatrix, StoredLinear):
         return f"{self.in_features} -> {self.out_features}, {self.quantization.name}"
 
 
-class PackedEmbedding(_PackedMatrix):
+class PackedEmbedding(PackedMatrix):
     """A table that dequantizes the rows asked for, to float32."""
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ailia_kernels.torch_internals import is_in_torch_dispatch_mode
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["PackedBytes", "guard"]
+__all__ = ["PackedBytes", "guard", "read_only", "writes"]
 
 _REFUSAL = (
     "a packed weight holds quantized bytes in tiles, not rows and columns, so writing to a part "
@@ -24,14 +24,23 @@ def _is_whole(index: object) -> bool:
     return all(each is ... or (isinstance(each, slice) and each == slice(None)) for each in parts)
 
 
+def writes(name: str) -> bool:
+    """Whether the tensor method of this name works in place."""
+    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def read_only(part: Tensor) -> Tensor:
+    """`part` of a packed weight, refusing writes."""
+    return part.as_subclass(_Part)
+
+
 class _Part(Tensor):
-    """Some of a weight's bytes, to be read."""
+    """Some of a weight's bytes or values, to be read."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        if writes and isinstance(args[0] if args else kwargs.get("tensor"), cls):
+        if writes(name) and isinstance(args[0] if args else kwargs.get("tensor"), cls):
             raise InvalidInputError(_REFUSAL)
         result = super().__torch_function__(func, types, args, kwargs)
         is_copy = isinstance(result, cls) and name not in ("__getitem__", "__get__", "detach")
@@ -42,7 +51,7 @@ class PackedBytes(nn.Parameter):
     """It may be read, and written as a whole. Operators cost what they do on any parameter."""
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self if _is_whole(index) else super().__getitem__(index).as_subclass(_Part)
+        return self if _is_whole(index) else read_only(super().__getitem__(index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not _is_whole(index):
@@ -74,7 +83,7 @@ for _name in _INDEXED_WRITES:
     setattr(PackedBytes, _name, _refuse)
 
 
-def guard(weight: nn.Parameter) -> None:
+def guard(weight: Tensor) -> None:
     """Make it `PackedBytes` in place, so that a layer that is tied to it stays so."""
     if type(weight) is nn.Parameter and weight.dtype == torch.uint8:
         weight.__class__ = PackedBytes

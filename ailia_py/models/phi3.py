@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from ailia_py.errors import ContextFullError
+
 from .blocks import add_norm, attention, project
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
@@ -60,9 +62,16 @@ class Phi3(Decoder):
 
     def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
         # Cached keys are already turned, so a cache keeps to the rotary that its size calls for.
-        longest = (
-            x.shape[1] if context.step is None else context.step.n_ctx or self.config.context_length
-        )
+        longest, past = x.shape[1], context.past
+        if context.step is not None:
+            longest = context.step.n_ctx or self.config.context_length
+        elif past is not None:
+            longest = max(past.n_ctx, past.columns + longest)
+            if past.columns and max(past.n_ctx, past.columns) <= self.short_context < longest:
+                raise ContextFullError(
+                    f"past {self.short_context:,} tokens this model has another rotary, which its "
+                    "cached keys lack; start again without the cache"
+                )
         rotary = self.rotary_long if longest > self.short_context else self.rotary
         for index, block, _ in self.placed_blocks(context):
             x = context.call_block(index, block, x, rotary)

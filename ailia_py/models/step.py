@@ -13,6 +13,7 @@ from ailia_kernels import LayerKV, Rotation, SlotMapping
 from ailia_kernels.recurrence import StateRows
 from ailia_py.errors import InvalidInputError
 
+from .batch import Past
 from .config import LayerConfig
 from .devices import moved
 from .layout import Layout
@@ -75,6 +76,9 @@ class ForwardContext:
     devices: tuple[torch.device, ...] = ()  # of each block, unless all are with the embedding
     home: torch.device | None = None  # the embedding's and the rotaries', in what `on` returns
     exact: bool = False  # whether PyTorch must see every operation, as its transforms need
+    past: Past | None = None  # without a step: the tokens before these
+    past_padding: Tensor | None = None  # bool [batch, its columns], wherever there is `padding`
+    sequences: Tensor | None = None  # see `Batch`
     _copies: dict[torch.device, "ForwardContext"] = field(default_factory=dict, init=False)
 
     def can_fuse(self, *operands: object) -> bool:
@@ -119,7 +123,7 @@ class ForwardContext:
         if device == (here := self.positions.device):
             return self
         if (there := self._copies.get(device)) is None:
-            names = "positions", "padding", "ahead"
+            names = "positions", "padding", "past_padding", "sequences", "ahead"
             tensors = {name: moved(getattr(self, name), device) for name in names}
             step = self.step and self.step.to(device)
             there = replace(self, **tensors, step=step, home=self.home or here, _rotations={})
@@ -178,6 +182,24 @@ class ForwardContext:
         part = states[layer.cache_layer].flatten(1).narrow(1, start, math.prod(shape))
         return StateRows(part.unflatten(1, shape), self.step.places.slots, before, after)
 
+    def keep(self, layer: LayerConfig, keys: Tensor, values: Tensor) -> None:
+        """Without a step, hold a placed layer's keys and values, after those of the `past`."""
+        own = keys.transpose(1, 2), values.transpose(1, 2)
+        index = layer.cache_layer
+        self.keys_and_values[index] = own if self.past is None else self.past.extend(*own, index)
+
+    def past_state(self, layer: LayerConfig, shape: tuple[int, ...], start: int = 0) -> Tensor:
+        """As `state_rows`, of the `past`: [batch, *shape]."""
+        assert self.past is not None
+        state = self.past.states[layer.cache_layer].to(self.positions.device)
+        return state.narrow(1, start, math.prod(shape)).unflatten(1, shape)
+
+    def replace_past_state(self, layer: LayerConfig, part: Tensor, start: int = 0) -> None:
+        assert self.past is not None
+        state, part = self.past.states[layer.cache_layer].to(part.device), part.flatten(1)
+        end = start + part.shape[1]
+        self.past.states[layer.cache_layer] = state.slice_scatter(part, 1, start, end)
+
     def drop_unwanted(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Narrow this pass, and tensors [..., tokens, width], to the rows that need logits.
 
@@ -214,15 +236,23 @@ class ForwardContext:
         return step.places._replace(lengths=step.places.lengths + self.ahead[0])
 
     def visible(self, layer: LayerConfig) -> Tensor:
-        """Without a cache, the keys that each query sees: [batch, 1, queries, keys]."""
-        order = torch.arange(self.positions.shape[1], device=self.positions.device)
+        """Without a step, the keys that each query sees: [batch, 1, queries, keys]."""
+        first, padding = 0 if self.past is None else self.past.columns, self.padding
+        keys = torch.arange(first + self.positions.shape[1], device=self.positions.device)
+        order = keys[first:]
+        if padding is not None and self.past_padding is not None:
+            padding = torch.cat([self.past_padding, padding], 1)
         last = order + self.ahead if self.ahead is not None and layer.sees_whole_images else order
-        visible = last.view(-1, len(order), 1) >= order
+        visible = last.view(-1, len(order), 1) >= keys
         if window := layer.scoring.window:
-            counted = order[None] if self.padding is None else (~self.padding).cumsum(1)
-            visible = visible & (counted[:, :, None] - window < counted[:, None])
-        if self.padding is not None:  # padding sees itself, so that no softmax is empty
-            visible = visible & ~self.padding[:, None] | (order[:, None] == order)
+            counted = keys[None] if padding is None else (~padding).cumsum(1)
+            visible = visible & (counted[:, first:, None] - window < counted[:, None])
+        if self.sequences is not None:
+            visible = visible & (self.sequences[:, :, None] == self.sequences[:, None])
+        if padding is not None:  # padding sees itself, so that no softmax is empty
+            visible = visible & ~padding[:, None] | (order[:, None] == keys)
+        if first:  # the past may have dropped what is behind the window
+            visible = visible[..., -self.keys_and_values[layer.cache_layer][0].shape[2] :]
         return visible[:, None]
 
 

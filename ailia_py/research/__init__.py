@@ -7,6 +7,7 @@ from .inputs import Inputs, MediaSpan, prepare_inputs
 from .lora import LoRALinear, attach_lora, detach_lora, lora_layers
 from .recording import Activations, Pass, record
 from .saving import merge_lora, save_model
+from .transformers_view import to_transformers
 
 __all__ = [
     "Activations",
@@ -26,4 +27,5 @@ __all__ = [
     "record",
     "save_lora",
     "save_model",
+    "to_transformers",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 from ailia_py.models.step import ForwardContext
 
@@ -18,11 +18,17 @@ __all__ = ["gradient_checkpointing"]
 
 
 @contextmanager
-def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
-    """Checkpoints the blocks of `model`, a decoder or encoder. `backward()` may come later."""
-    earlier = [(block, vars(block).get("forward")) for block in blocks_of(model).children()]
+def gradient_checkpointing(
+    model: nn.Module, *, every: int = 1, checkpoint: Callable[..., Any] = torch_checkpoint
+) -> Iterator[None]:
+    """Checkpoints the blocks of `model`, a decoder or encoder. `backward()` may come later.
+
+    With `every` of 2, only every second block is. `checkpoint` stands in for PyTorch's function.
+    """
+    blocks = list(blocks_of(model).children())[::every]
+    earlier = [(block, vars(block).get("forward")) for block in blocks]
     for block, _ in earlier:
-        block.forward = partial(_checkpointed, block.forward)
+        block.forward = partial(_checkpointed, checkpoint, block.forward)
     try:
         yield
     finally:
@@ -33,9 +39,12 @@ def gradient_checkpointing(model: nn.Module) -> Iterator[None]:
                 block.forward = forward
 
 
-def _checkpointed(forward: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
+def _checkpointed(
+    checkpoint: Callable[..., Any], forward: Callable[..., Tensor], x: Tensor, *rest: Any
+) -> Tensor:
     context = rest[0] if rest and isinstance(rest[0], ForwardContext) else None
-    if not torch.is_grad_enabled() or (context is not None and context.step is not None):
+    # A second run would extend a cache again.
+    if not torch.is_grad_enabled() or (context is not None and (context.step or context.past)):
         return forward(x, *rest)
     if context is None:
         return checkpoint(forward, x, *rest, use_reentrant=False)

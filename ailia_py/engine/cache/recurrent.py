@@ -72,7 +72,7 @@ class RecurrentStates:
         if not self.layers:
             return []
         before, own = (
-            self._row(slot, start),
+            self.row(slot, start),
             range(self._first_row(slot), self._first_row(slot + 1)),
         )
         after = [row for row in own if row != before][: 1 + drafts]
@@ -82,7 +82,7 @@ class RecurrentStates:
 
     def read(self, slot: int, length: int) -> SequenceState:
         """A view of the slot's state after `length` tokens."""
-        return SequenceState([rows[self._row(slot, length)] for rows in self.rows])
+        return SequenceState([rows[self.row(slot, length)] for rows in self.rows])
 
     def restore(self, slot: int, length: int, state: SequenceState) -> None:
         row = self._first_row(slot)
@@ -93,7 +93,8 @@ class RecurrentStates:
     def _first_row(self, slot: int) -> int:
         return UNREAD_ROW + 1 + self._each * slot
 
-    def _row(self, slot: int, length: int) -> int:
+    def row(self, slot: int, length: int) -> int:
+        """The one with the slot's state after `length` tokens."""
         if length and length not in self._row_at[slot]:
             raise StateError(
                 f"this model's recurrent layers cannot go back to token {length:,}; "

@@ -97,6 +97,10 @@ class Merger:
         model = self._whole or self._choose_model(text)
         return lambda part: model.encode(part).ids
 
+    def whole_model(self) -> tokenizers.Tokenizer:
+        """A new one that knows every token's id, though no text merges into a marker."""
+        return self._build(self._vocabulary.tokens, listed=self._vocabulary.ids)
+
     def _choose_model(self, text: str) -> tokenizers.Tokenizer:
         n_symbols = len(text.encode()) if self._pre else len(text)
         self._budget -= _SMALL_MODEL_COST + n_symbols * len(self._lengths)
@@ -108,7 +112,9 @@ class Merger:
         substrings = (text[i : i + n] for n in self._lengths for i in range(len(text) - n + 1))
         return self._build(set(filter(self._vocabulary.ids.__contains__, substrings)))
 
-    def _build(self, tokens: Iterable[str]) -> tokenizers.Tokenizer:
+    def _build(
+        self, tokens: Iterable[str], listed: dict[str, int] | None = None
+    ) -> tokenizers.Tokenizer:
         vocabulary = self._vocabulary
         ids = {text: vocabulary.ids[text] for text in tokens}
         # Text that spells a marker or a byte token must not merge its way into one.
@@ -117,6 +123,7 @@ class Merger:
             if len(vocabulary.tokens[token_id]) != 1:
                 ids.pop(vocabulary.tokens[token_id], None)
         merges = self._merges.among(ids)
+        ids |= listed or {}
 
         if self._pre:
             bpe = tokenizers.models.BPE(ids, merges, ignore_merges=self._pre.whole_words)

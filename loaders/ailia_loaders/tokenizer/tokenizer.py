@@ -7,11 +7,13 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import tokenizers
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 from tokenizers import normalizers
 
 from ailia_loaders.errors import BrokenFileError, InvalidInputError, UnsupportedError
+from ailia_loaders.tokenizer.export import Spelling, exported
 from ailia_loaders.tokenizer.markers import looks_like_marker, template_writes
 from ailia_loaders.tokenizer.merging import ListedMerges, Merger, ScoredMerges
 from ailia_loaders.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
@@ -144,6 +146,18 @@ class Tokenizer:
         """The inverse of `encode`, so it drops the space that SentencePiece puts before a text."""
         text = b"".join(self.token_bytes(int(i), special) for i in ids).decode(errors="replace")
         return text.removeprefix(" ") if self._space_prefix else text
+
+    def to_tokenizers(self) -> tokenizers.Tokenizer:
+        """One of the `tokenizers` library that gives the ids of `encode`."""
+        spelling = Spelling(self._model, self._nfc, self._space_prefix)
+        model = self._merger.whole_model()
+        return exported(model, self._vocabulary, spelling, self.marker_ids, self._rstrip_ids)
+
+    @property
+    def padding_id(self) -> int | None:
+        """The token that the file names for padding, unless text may hold it as a word."""
+        token = getattr(self._vocabulary, "padding_id", None)  # an older pickle has none
+        return token if token in self.marker_ids else None
 
     def _encode_pieces(self, pieces: Iterable[Piece]) -> list[int]:
         ready = list(self._prepare(pieces))

@@ -72,6 +72,8 @@ class Vocabulary:
             role("eos", 2),
         )
 
+        self.padding_id = role("padding")
+
         def listed(name: str) -> frozenset[int]:
             key = f"tokenizer.{name}"
             ids = read_list(metadata, key, {int}) if key in metadata else []

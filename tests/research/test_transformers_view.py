@@ -1,0 +1,257 @@
+"""`to_transformers` against transformers' own models, on the same seeded weights."""
+
+import copy
+
+import pytest
+import torch
+
+import ailia_py
+from ailia_py.errors import ContextFullError, InvalidInputError, StateError, UnsupportedError
+from support.tiny import tiny_gemma4, tiny_llama
+from support.tiny_experts import tiny_mixture
+from support.tiny_families import tiny_gemma2, tiny_gemma3, tiny_lfm2, tiny_phi4_mini
+from support.tiny_gemma3n import tiny_gemma3n
+from support.tiny_gpt_oss import tiny_gpt_oss
+from support.tiny_llama_kin import tiny_granite, tiny_ministral3
+from support.tiny_qwen3vl import their_inputs, tiny_qwen_vision
+from support.tiny_qwen35 import tiny_qwen35
+
+slow = pytest.mark.slow
+USUAL = {"llama": tiny_llama, "gemma4": tiny_gemma4, "lfm2": tiny_lfm2}
+OTHERS = {
+    "gemma2": tiny_gemma2,
+    "gemma3": tiny_gemma3,
+    "gemma3n": tiny_gemma3n,
+    "gpt-oss": tiny_gpt_oss,
+    "granite": tiny_granite,
+    "mistral3": tiny_ministral3,
+    "qwen3moe": lambda: tiny_mixture(model_type="qwen3_moe"),
+    "qwen35": tiny_qwen35,
+    "qwen3vl": lambda: tiny_qwen_vision(architecture="qwen3vl"),
+}
+FAMILIES = [pytest.param(build, id=name) for name, build in USUAL.items()]
+FAMILIES += [pytest.param(build, id=name, marks=slow) for name, build in OTHERS.items()]
+families = pytest.mark.parametrize("build", FAMILIES)
+
+IDS = torch.randint(20, 500, (3, 14), generator=torch.Generator().manual_seed(1))
+MASK = (torch.arange(14) >= torch.tensor([[0], [3], [11]])).long()  # padded on the left
+SETTINGS = {"max_new_tokens": 5, "eos_token_id": None, "pad_token_id": 0, "suppress_tokens": None}
+
+
+def view_of(tiny, type="F32", weights="float32", **settings):
+    model = ailia_py.load_model(tiny.gguf(type), "cpu", weights, **settings)
+    return ailia_py.to_transformers(model)[0]
+
+
+@pytest.fixture
+def view():
+    return view_of(tiny_llama())
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def assert_close(ours, theirs):
+    assert ours.shape == theirs.shape
+    assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
+
+
+def alone(tiny, ids, mask):
+    """transformers' logits for the real tokens, a row at a time."""
+    rows = (row[real.bool()][None] for row, real in zip(ids, mask, strict=True))
+    return torch.cat([tiny.reference(input_ids=row, use_cache=False).logits[0] for row in rows])
+
+
+@families
+def test_a_padded_batch_in_pieces_equals_each_row_alone(build):
+    view, mask = view_of(build()), MASK.clone()
+    mask[0, 6:8] = mask[1, -1] = 0  # in the middle, and on the right
+    cache, pieces = None, []
+    for start, end in [(0, 7), (7, 8), (8, 14)]:
+        output = view(IDS[:, start:end], mask[:, :end], cache=cache)
+        cache = output.cache
+        pieces.append(output.logits)
+    assert cache.get_seq_length() == 14
+    assert_close(torch.cat(pieces, 1)[mask.bool()], alone(build(), IDS, mask))
+
+
+@families
+def test_beams_on_replayed_steps_equal_transformers(build):
+    view, settings = view_of(build()), SETTINGS | {"num_beams": 2, "return_dict_in_generate": True}
+    ours = view.generate(IDS, attention_mask=MASK, **settings)
+    theirs = build().reference.generate(IDS, attention_mask=MASK, **settings)
+    assert ours.sequences.tolist() == theirs.sequences.tolist()
+    assert ours.cache.replayed is not None
+
+
+@families
+def test_a_cache_from_generate_goes_on_under_a_hook(build):
+    view = view_of(build())
+    result = view.generate(IDS, attention_mask=MASK, return_dict_in_generate=True, **SETTINGS)
+    ids, mask = result.sequences, torch.nn.functional.pad(MASK, (0, 5), value=1)
+    shapes, order = [], torch.tensor([2, 0, 0, 1])
+    view.decoder.output_norm.register_forward_hook(lambda _, __, x: shapes.append(x.shape[:2]))
+    cache = copy.deepcopy(result.cache)
+    cache.batch_select_indices(order)
+    logits = view(ids[order, -1:], mask[order], cache=cache).logits
+    assert shapes == [(4, 1)]
+    assert_close(logits[:, 0], alone(build(), ids, mask)[mask.sum(1).cumsum(0) - 1][order])
+
+
+def test_outputs_equal_transformers(view):
+    labels = IDS.masked_fill(MASK == 0, -100)
+    labels[1, 3] = labels[2, 11] = -100  # which padding would have to predict
+    settings = {"output_hidden_states": True, "output_attentions": True, "num_items_in_batch": 50}
+    reference = copy.deepcopy(tiny_llama().reference)
+    reference.set_attn_implementation("eager")
+    ours, theirs = (m(IDS, MASK, labels=labels, **settings) for m in (view, reference))
+    assert_close(ours.loss, theirs.loss)
+    for own, other in zip(ours.hidden_states, theirs.hidden_states, strict=True):
+        assert_close(own[MASK.bool()], other[MASK.bool()])
+    for own, other in zip(ours.attentions, theirs.attentions, strict=True):
+        assert_close(*(x.transpose(1, 2)[MASK.bool()] for x in (own, other)))
+    assert_close(view.base_model(IDS, MASK).last_hidden_state, ours.hidden_states[-1])
+    assert_close(view(IDS, MASK, logits_to_keep=2).logits, ours.logits[:, -2:])
+    columns = torch.tensor([12, 11])
+    assert_close(view(IDS, MASK, logits_to_keep=columns).logits, ours.logits[:, columns])
+    assert isinstance(view(IDS, return_dict=False), tuple)
+    assert view.num_parameters() == reference.num_parameters()
+
+
+def test_position_ids_with_gaps_equal_transformers(view):
+    settings = {"position_ids": torch.arange(14)[None] * 3, "attention_mask": torch.ones_like(IDS)}
+    assert_close(view(IDS, **settings).logits, tiny_llama().reference(IDS, **settings).logits)
+
+
+@families
+def test_packed_sequences_do_not_see_each_other(build):
+    view = view_of(build())
+    positions = torch.cat([torch.arange(count) for count in MASK.sum(1)])[None]
+    if any(layer.conv_taps for layer in view.decoder.config.layers):
+        with pytest.raises(UnsupportedError, match="recurrent"):
+            view(IDS[MASK.bool()][None], position_ids=positions)
+    else:
+        logits = view(IDS[MASK.bool()][None], position_ids=positions).logits[0]
+        assert_close(logits, alone(build(), IDS, MASK))
+
+
+@families
+def test_the_input_embeddings_are_what_inputs_embeds_takes(build):
+    view = view_of(build())
+    given = {"inputs_embeds": view.get_input_embeddings()(IDS), "attention_mask": MASK}
+    if hasattr(view.decoder, "per_layer_token_embd"):
+        with pytest.raises(InvalidInputError, match="input_ids beside"):
+            view(**given)
+        given["input_ids"] = IDS
+    assert_close(view(**given).logits, view(IDS, MASK).logits)
+    expected = view.generate(IDS, attention_mask=MASK, **SETTINGS)
+    assert view.generate(**given, **SETTINGS)[:, -5:].tolist() == expected[:, -5:].tolist()
+
+
+@pytest.mark.parametrize("build", FAMILIES[:2])
+def test_a_dynamic_cache_of_the_callers_is_filled_and_cropped(build):
+    from transformers import DynamicCache
+
+    view, cache = view_of(build()), DynamicCache()
+    whole = view(IDS, MASK, past_key_values=cache).logits
+    cache.crop(-2)
+    assert_close(view(IDS[:, -2:], MASK, cache=cache).logits, whole[:, -2:])
+
+
+def test_drafts_are_cropped_from_replayed_steps(view):
+    ids = IDS[:1, :5].repeat(1, 3)
+    drafted = view.generate(ids, prompt_lookup_num_tokens=3, **SETTINGS)
+    assert drafted.tolist() == view.generate(ids, **SETTINGS).tolist()
+
+
+@pytest.mark.parametrize("settings", [{"exact": True}, {}], ids=["exact", "default"])
+@pytest.mark.parametrize("build", FAMILIES[1:])
+def test_greedy_generation_gives_the_engines_tokens(build, settings):
+    view = view_of(build(), "Q4_K_M", "packed", **settings)
+    reply = ailia_py.generate(view.decoder, IDS[0], max_tokens=5)
+    ids = view.generate(IDS[:1], max_new_tokens=5)[0, 14:].tolist()
+    assert reply.ids == [token for token in ids if token not in view.decoder.tokenizer.stop_ids]
+
+
+@slow
+@pytest.mark.parametrize("architecture", ["qwen3vl", "qwen35"])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_generation_after_an_image_with_mrope(architecture, hooked, media_messages):
+    tiny = tiny_qwen_vision(architecture=architecture)
+    view, projector = view_of(tiny), ailia_py.load_projector(tiny.mmproj(), "cpu", "float32")
+    messages = [{"role": "user", "content": media_messages[0]["content"][:2]}]
+    inputs = ailia_py.prepare_inputs(view.decoder, messages, projector)
+    if hooked:
+        view.decoder.output_norm.register_forward_hook(lambda *_: None)
+    settings = SETTINGS | {"output_logits": True, "return_dict_in_generate": True}
+    ours = view.generate(inputs.ids, inputs_embeds=inputs.embeddings, **settings)
+    given = their_inputs(tiny, inputs.ids[0].tolist(), [messages[0]["content"][0]["data"]])
+    theirs = tiny.reference.generate(**given, **settings)
+    assert_close(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@slow
+def test_a_cache_never_mixes_phis_two_rotaries():
+    view = view_of(tiny_phi4_mini())
+    short = view.decoder.short_context
+    ids = torch.randint(20, 500, (1, short + 2))
+    assert_close(view(ids).logits, tiny_phi4_mini().reference(ids).logits)
+    with pytest.raises(ContextFullError, match="another rotary"):
+        view(ids[:, short:], cache=view(ids[:, :short]).cache)
+
+
+@pytest.mark.parametrize("build", FAMILIES[1:])
+def test_checkpointing_keeps_the_gradients_and_leaves_no_hook(build):
+    view = view_of(build()).train()
+    weight = view.decoder.blk[0].attn_norm.weight.requires_grad_()
+    with torch.enable_grad():
+        [expected] = torch.autograd.grad(view(IDS, MASK, labels=IDS).loss, weight)
+        view.activation_checkpointing_enable()
+        calls = []
+        with view.decoder.blk[0].attn_norm.register_forward_hook(lambda *_: calls.append(1)):
+            view(IDS, MASK, labels=IDS).loss.backward()
+    assert len(calls) == 2
+    assert_close(weight.grad, expected)
+    assert view.decoder.watcher.survey().fusable
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({}, InvalidInputError, "pass input_ids"),
+        ({"input_ids": IDS + 1000}, InvalidInputError, "from 0 to"),
+        ({"input_ids": -IDS}, InvalidInputError, "from 0 to"),
+        ({"input_ids": IDS, "attention_mask": MASK[:, None, None]}, InvalidInputError, "3, 14"),
+        ({"input_ids": IDS, "attention_mask": MASK * 2}, InvalidInputError, "only 1"),
+        ({"input_ids": IDS, "position_ids": IDS[:2]}, InvalidInputError, "position_ids"),
+        ({"input_ids": IDS, "labels": IDS.T}, InvalidInputError, "labels"),
+        ({"input_ids": IDS, "pixel_values": IDS}, UnsupportedError, "prepare_inputs"),
+        ({"input_ids": IDS, "cache": ()}, UnsupportedError, "DynamicCache"),
+    ],
+)
+def test_bad_arguments_are_named(view, arguments, error, words):
+    with pytest.raises(error, match=words):
+        view(**arguments)
+
+
+def test_what_cannot_work_is_refused(view, tmp_path):
+    from transformers import DynamicCache
+
+    with pytest.raises(UnsupportedError, match="cache_implementation"):
+        view.generate(IDS, cache_implementation="static", **SETTINGS)
+    with pytest.raises(UnsupportedError, match="vocabulary"):
+        view.resize_token_embeddings(1000)
+    with pytest.raises(StateError, match="save_model"):
+        view.save_pretrained(tmp_path)
+    with pytest.raises(StateError, match="nothing to train"), torch.enable_grad():
+        view.train()(IDS, labels=IDS)
+    recurrent = view_of(tiny_lfm2())
+    with pytest.raises(StateError, match="cannot go back"):
+        recurrent(IDS).cache.crop(-1)
+    with pytest.raises(UnsupportedError, match="recurrent states"):
+        recurrent(IDS, cache=DynamicCache())
+    with pytest.raises(InvalidInputError, match="another model"):
+        recurrent(IDS, cache=view(IDS).cache)
