@@ -21,16 +21,23 @@ __all__ = [
     "NarrowLinear",
     "PackedEmbedding",
     "PackedLinear",
+    "PackedMatrix",
     "RMSNorm",
     "StoredLinear",
     "frozen",
     "plain_linear",
     "refuse_tracing",
+    "stored_weight",
 ]
 
 
 def frozen(values: Tensor) -> nn.Parameter:
     return nn.Parameter(values, requires_grad=False)
+
+
+def stored_weight(layer: nn.Module) -> Tensor | None:
+    """The parameter `weight`, which tied layers share. See `PackedMatrix.stored`."""
+    return dict(layer.named_parameters(recurse=False)).get("weight")
 
 
 def plain_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:

@@ -30,6 +30,7 @@ class FloatWeight(Tensor):
 
     layer: Any
     stored: Tensor
+    _is_param = True  # how a subclass passes for an `nn.Parameter`
 
     @staticmethod
     def of(layer: "_Unpackable") -> "FloatWeight":
@@ -98,8 +99,12 @@ class _Unpackable(PackedMatrix):
         return FloatWeight.of(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and isinstance(value, FloatWeight) and value.layer is self:
-            return
+        if name == "weight" and isinstance(value, FloatWeight):
+            if value.layer is self:
+                return
+            if isinstance(value.layer, _Unpackable):
+                value.layer.unpack()  # to be tied, both need the floats
+            value = value.layer.weight
         if name == "weight" and isinstance(value, nn.Parameter) and value.is_floating_point():
             self.unpack()
         nn.Module.__setattr__(self, name, value)

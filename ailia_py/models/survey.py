@@ -21,7 +21,7 @@ from .lazy_list import LazyList
 __all__ = ["Fusion", "Survey", "Watcher", "is_foreign", "survey", "traced_fusion", "walk"]
 
 _STOCK = {nn.Embedding, nn.Identity, nn.Linear, nn.ModuleList}
-_OURS = "ailia_py."
+_ADAPTERS = "ailia_py.", "peft."  # which the user knows to be there
 
 
 class Survey(NamedTuple):
@@ -175,7 +175,9 @@ class _Tree:
         foreign = {
             t for t, m in dict(zip(self._types, modules, strict=True)).items() if is_foreign(m)
         }
-        self.unknown_types = {kind for kind in foreign if not kind.__module__.startswith(_OURS)}
+        adapters = {kind for kind in foreign if kind.__module__.startswith(_ADAPTERS)}
+        expected = {id(part) for m in modules if type(m) in adapters for part in walk(m)}
+        self.unknown_types = foreign & {type(m) for m in modules if id(m) not in expected}
         self.foreign = frozenset(
             id(m) for m in modules if foreign and not foreign.isdisjoint(map(type, walk(m)))
         )

@@ -2,8 +2,10 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,14 +78,32 @@ def read_lora(model: Decoder, path: str | os.PathLike[str], scale: float = 1.0) 
     return adapter
 
 
-def save_lora(model: Decoder, path: str | os.PathLike[str], prefix: str = "model") -> None:
+def save_lora(model: nn.Module, path: str | os.PathLike[str], prefix: str = "model") -> None:
     """Write the attached adapters: for llama.cpp if `path` ends in .gguf, else as a PEFT folder.
 
+    `model` is a decoder, the model from `to_transformers`, or a `PeftModel` around that.
     For PEFT, `prefix` is the decoder's name inside the transformers model.
     """
-    if not isinstance(model, Decoder):
+    decoder = model if isinstance(model, Decoder) else getattr(model, "decoder", None)
+    if not isinstance(decoder, Decoder):
         raise InvalidInputError("only a decoder's adapters have a file format; use state_dict()")
-    write_lora(model, attached_adapter(model), path, prefix)
+    adapter = attached_adapter(decoder)
+    if any(type(each).__module__.startswith("peft.") for each in decoder.modules()):
+        if adapter:
+            raise StateError("one file cannot hold both PEFT's adapter and that of attach_lora")
+        adapter = _active_peft_adapter(model, decoder)
+    write_lora(decoder, adapter, path, prefix)
+
+
+def _active_peft_adapter(model: Any, decoder: Decoder) -> Adapter:
+    """By way of PEFT's own files, so that whatever is more than LoRA is refused in one place."""
+    if not hasattr(model, "get_base_model"):
+        raise InvalidInputError("this adapter is PEFT's, so pass what get_peft_model returned")
+    if len(active := model.active_adapters) != 1:
+        raise StateError(f"{len(active)} adapters are active; choose one with set_adapter")
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder, selected_adapters=active, save_embedding_layers=False)
+        return read_lora(decoder, next(Path(folder).rglob(adapter_peft.CONFIG)))
 
 
 def write_lora(

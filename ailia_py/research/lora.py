@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ailia_py.errors import InvalidInputError, StateError
-from ailia_py.models.layers import PackedEmbedding, PackedLinear
+from ailia_py.models.layers import PackedEmbedding, PackedLinear, stored_weight
 
 from .adapted import (
     Adapted,
@@ -125,7 +125,7 @@ def attach_lora(
         if name in factors:
             raise InvalidInputError(f"{name} is both a target and to be retrained; choose one")
         _check_free(model, layers, name)
-        if (weight := id(layers[name].weight)) not in copies:
+        if (weight := id(stored_weight(layers[name]))) not in copies:
             copies[weight] = _as_floats(layers[name])
         factors[name] = copies[weight]
     return attach_factors(model, factors, dropout)

@@ -19,7 +19,7 @@ from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder, load_model
 from ailia_py.models.fused import held_apart, split_rows
-from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear
+from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear, stored_weight
 from ailia_py.models.lazy_list import LazyList
 from ailia_py.models.survey import is_foreign
 from ailia_py.models.weights import as_stored
@@ -152,8 +152,8 @@ def _scales(stored: TensorInfo | None, parts: int) -> list[float]:
 
 
 def _is_tied(model: Decoder) -> bool:
-    table = getattr(model.token_embd, "weight", None)
-    return table is not None and getattr(model.output, "weight", None) is table
+    table = stored_weight(model.token_embd)
+    return table is not None and stored_weight(model.output) is table
 
 
 def _holders(model: Decoder, stored: dict[str, TensorInfo]) -> dict[str, list[_Held]]:

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import ailia_py
-from ailia_py.errors import InvalidInputError
+from ailia_loaders.gguf.file import GGUFFile
+from ailia_py.errors import InvalidInputError, UnsupportedError
 from support.tiny import tiny_gemma4, tiny_llama
 
 slow = pytest.mark.slow
@@ -134,7 +135,49 @@ def test_a_name_that_peft_would_pass_over_is_refused():
 @pytest.mark.parametrize("type", ["Q4_K_M", "F16"])
 def test_a_merged_model_is_saved_as_a_gguf(type, ids, tmp_path):
     model = adapted(view_of(tiny_llama(), type=type), target_modules=["attn_q", "ffn_down"])
-    expected = model(input_ids=ids).logits
-    ailia_py.save_model(model.merge_and_unload().decoder, tmp_path / "merged.gguf", "F32")
+    merged = model.merge_and_unload()
+    expected = merged(ids).logits
+    ailia_py.save_model(merged.decoder, tmp_path / "merged.gguf", "F32")
     logits = ailia_py.load_model(tmp_path / "merged.gguf", "cpu", exact=True)(ids)
     assert_close(logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("adapter.gguf", {"target_modules": "all-linear", "use_rslora": True}),
+        ("folder", {"target_modules": ["token_embd", "attn_k"], "modules_to_save": ["output"]}),
+    ],
+)
+def test_pefts_adapter_is_exported_and_its_own_files_are_read(name, settings, ids, tmp_path):
+    model = adapted(view_of(tiny_llama()), **settings)
+    ailia_py.save_lora(model, tmp_path / name)
+    model.save_pretrained(tmp_path / "checkpoint")
+    for path in (name, "checkpoint"):
+        decoder = view_of(tiny_llama()).decoder
+        ailia_py.load_lora(decoder, tmp_path / path)
+        assert_close(decoder(ids), model(input_ids=ids).logits)
+    with pytest.raises(InvalidInputError, match="get_peft_model"):
+        ailia_py.save_lora(model.decoder, tmp_path / name)
+
+
+@slow
+def test_an_export_is_the_active_adapter_for_transformers_own_model(ids, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = adapted(view_of(tiny_llama(), "float32", "F32"), use_dora=True)
+    with pytest.raises(UnsupportedError, match="use_dora"):
+        ailia_py.save_lora(model, tmp_path)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model.add_adapter("second", config)
+    model.set_adapter("second")
+    ailia_py.save_lora(model, tmp_path)
+    theirs = peft.PeftModel.from_pretrained(copy.deepcopy(tiny_llama().reference), tmp_path)
+    assert_close(model(input_ids=ids).logits, theirs(input_ids=ids).logits)
+
+
+@slow
+def test_a_tied_head_is_still_known_as_one(tmp_path):
+    decoder = view_of(tiny_gemma4()).decoder
+    ailia_py.save_model(decoder, tmp_path / "same.gguf")
+    assert "output.weight" not in GGUFFile(tmp_path / "same.gguf").tensors
+    assert len(ailia_py.attach_lora(decoder, "blk.0.attn_q", retrain=["token_embd", "output"])) == 3

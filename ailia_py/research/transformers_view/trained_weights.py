@@ -10,7 +10,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ailia_py.errors import StateError
 from ailia_py.research.adapters import save_lora
-from ailia_py.research.lora import lora_layers
+from ailia_py.research.lora import attached_adapter
 
 __all__ = ["frozen_keys", "save_trained"]
 
@@ -37,5 +37,5 @@ def save_trained(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
         safetensors.torch.save_file(trained, Path(partial, SAFE_WEIGHTS_NAME), {"format": "pt"})
         Path(partial, SAFE_WEIGHTS_NAME).replace(Path(folder, SAFE_WEIGHTS_NAME))
-    if lora_layers(model.decoder):
+    if attached_adapter(model.decoder):
         save_lora(model.decoder, folder)
