@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ailia_kernels import Activation, LayerKV, Norm, Rotation, Weight, ops, reference
-from ailia_kernels.torch_internals import is_hooked
 
 from .config import LayerConfig
 from .devices import moved
+from .hook_points import HookPoints, pass_through
 from .layers import PackedLinear, StoredLinear
 from .renamed import keeps_old_keywords
 from .rotary import Rotary
@@ -184,15 +184,16 @@ def attention(
     layer: LayerConfig,
     rotary: Rotary,
     projections: Sequence[Tensor],
-    weights_seen: nn.Module,
+    weights_seen: HookPoints | nn.Module,
     norms: Sequence[nn.Module | None] = (None, None, None),
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Head norms, rotary, cache write and attention.
 
     `projections` are queries, keys and values, or only queries in a layer that shares a cache.
-    The attention weights are computed, and passed through `weights_seen`, only if it is hooked
-    or replaced, or the pass is exact: PyTorch's fused attention has no forward-mode derivative.
+    `weights_seen` is the block's `hook_points`, or a module for the attention weights alone.
+    Scores and weights are computed only if one is watched, or the pass is exact: PyTorch's fused
+    attention has no forward-mode derivative.
     `norms` are the projections' head norms, and `layer` is the calling block's.
     `sinks` has a score for each head, which takes part of its attention and gives nothing.
     """
@@ -210,12 +211,12 @@ def attention(
         return mixed.flatten(1)[None]
 
     heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
-    observed = context.exact or type(weights_seen) is not nn.Identity or is_hooked(weights_seen)
-    observe = weights_seen if observed else None
+    points = HookPoints(weights=weights_seen) if callable(weights_seen) else weights_seen
+    observe = points.observer(always=context.exact)
     queries, *own = (_call(norm, x) for norm, x in zip(norms, heads, strict=True))
-    queries = reference.rotate(queries, rotation)
+    queries = pass_through(points.queries, reference.rotate(queries, rotation))
     if own:
-        own[0] = reference.rotate(own[0], rotation)
+        own[0] = pass_through(points.keys, reference.rotate(own[0], rotation))
     if step is not None:
         cache = step.cache[layer.cache_layer]
         if own:

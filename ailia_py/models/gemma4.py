@@ -22,6 +22,7 @@ from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
 from .experts import check_scores, mix_experts, read_expert_counts, read_experts, route
 from .gemma2 import GEMMA_DEFAULTS, ignore_towers
+from .hook_points import add_hook_points, hook_points
 from .layers import RMSNorm
 from .renamed import keeps_old_keywords
 from .rotary import Rotary, rotary_from
@@ -69,7 +70,7 @@ class Gemma4Block(nn.Module):
         has_values = owns_cache and (needs_values or "attn_v.weight" in weights)
         self.attn_v = weights.linear("attn_v", (keys, width)) if has_values else None
         self.attn_v_norm = RMSNorm(None, eps) if owns_cache else None
-        self.attn_weights = nn.Identity()
+        add_hook_points(self, has_keys=owns_cache)
         self.attn_output = weights.linear("attn_output", (width, queries))
         self.post_attention_norm = weights.rms_norm("post_attention_norm", eps, width)
         self.ffn_norm = weights.rms_norm("ffn_norm", eps, width)
@@ -105,7 +106,7 @@ class Gemma4Block(nn.Module):
         if len(qkv) == 2:
             qkv.append(qkv[1])
         norms = self.attn_q_norm, self.attn_k_norm, self.attn_v_norm
-        return attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
+        return attention(context, self.layer, rotary, qkv, hook_points(self), norms)
 
     def write_cache(self, x: Tensor, context: ForwardContext, step: Step, rotary: Rotary) -> None:
         """Only the keys and values, for rows whose output nobody needs."""

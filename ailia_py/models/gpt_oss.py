@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from .blocks import add_norm, attention, project
 from .config import Config, Hyperparameters, LayerConfig
 from .experts import read_experts, routed_mlp
+from .hook_points import add_hook_points, hook_points
 from .llama import Llama, read_expert_layers
 from .rotary import Rotary, rotary_from
 from .step import ForwardContext
@@ -38,7 +39,7 @@ class GptOssBlock(nn.Module):
         self.attn_k = weights.linear("attn_k", (keys, width))
         self.attn_v = weights.linear("attn_v", (keys, width))
         self.attn_sinks = Sinks(weights.parameter("attn_sinks.weight", (layer.heads,)))
-        self.attn_weights = nn.Identity()
+        add_hook_points(self)
         self.attn_output = weights.linear("attn_output", (width, queries))
         self.post_attention_norm = weights.rms_norm("post_attention_norm", eps, width)
         self.ffn_gate_inp = weights.linear("ffn_gate_inp", (layer.experts, width))
@@ -49,7 +50,7 @@ class GptOssBlock(nn.Module):
     def forward(self, x: Tensor, context: ForwardContext, rotary: Rotary) -> Tensor:
         qkv = project(context, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
         sinks = self.attn_sinks()
-        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, sinks=sinks)
+        mixed = attention(context, self.layer, rotary, qkv, hook_points(self), sinks=sinks)
         x = add_norm(context, x, project(context, mixed, [self.attn_output])[0])
         normed, used = self.post_attention_norm(x), self.layer.experts_used
         return add_norm(

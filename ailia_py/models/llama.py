@@ -11,6 +11,7 @@ from .blocks import add_norm, attention, gated_mlp, project
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
 from .experts import read_expert_counts, read_experts, routed_mlp
+from .hook_points import add_hook_points, hook_points
 from .renamed import keeps_old_keywords
 from .rotary import Rotary, rotary_from
 from .step import ForwardContext
@@ -31,7 +32,7 @@ class LlamaBlock(nn.Module):
         self.attn_q = weights.linear("attn_q", (queries, width))
         self.attn_k = weights.linear("attn_k", (keys, width))
         self.attn_v = weights.linear("attn_v", (keys, width))
-        self.attn_weights = nn.Identity()
+        add_hook_points(self)
         self.attn_output = weights.linear("attn_output", (width, queries))
         self.ffn_norm = weights.rms_norm("ffn_norm", eps, width)
         if layer.experts:
@@ -56,7 +57,7 @@ class LlamaBlock(nn.Module):
     ) -> Tensor:
         qkv = project(context, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
         norms = query_norm, key_norm, None
-        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
+        mixed = attention(context, self.layer, rotary, qkv, hook_points(self), norms)
         return project(context, mixed, [self.attn_output])[0]
 
     def feed_forward(self, x: Tensor, context: ForwardContext, activation: Activation) -> Tensor:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .blocks import add_norm, attention, project
 from .config import Hyperparameters
+from .hook_points import hook_points
 from .llama import Llama, LlamaBlock
 from .rotary import Rotary, yarn_gain
 from .step import ForwardContext
@@ -20,7 +21,7 @@ class Mistral3Block(LlamaBlock):
         qkv = project(context, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
         if query_scale is not None:
             qkv[0] = qkv[0] * query_scale
-        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights)
+        mixed = attention(context, self.layer, rotary, qkv, hook_points(self))
         x = add_norm(context, x, project(context, mixed, [self.attn_output])[0])
         return add_norm(context, x, self.feed_forward(x, context, "silu"))
 

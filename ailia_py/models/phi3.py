@@ -7,6 +7,7 @@ from ailia_py.errors import ContextFullError
 from .blocks import add_norm, attention, project
 from .config import Config, Hyperparameters, LayerConfig
 from .decoder import Decoder
+from .hook_points import add_hook_points, hook_points
 from .llama import read_layers
 from .renamed import keeps_old_keywords
 from .rotary import Rotary, rotary_from
@@ -26,7 +27,7 @@ class Phi3Block(nn.Module):
         self.qkv_widths = [queries, keys, keys]
         self.attn_norm = weights.rms_norm("attn_norm", eps, width)
         self.attn_qkv = weights.linear("attn_qkv", (sum(self.qkv_widths), width))
-        self.attn_weights = nn.Identity()
+        add_hook_points(self)
         self.attn_output = weights.linear("attn_output", (width, queries))
         self.ffn_norm = weights.rms_norm("ffn_norm", eps, width)
         self.ffn_up = weights.linear("ffn_up", (2 * layer.mlp_width, width))  # gate rows first
@@ -35,7 +36,7 @@ class Phi3Block(nn.Module):
     def forward(self, x: Tensor, context: ForwardContext, rotary: Rotary) -> Tensor:
         [qkv] = project(context, x, [self.attn_qkv], self.attn_norm)
         heads = qkv.split(self.qkv_widths, -1)
-        mixed = attention(context, self.layer, rotary, heads, self.attn_weights)
+        mixed = attention(context, self.layer, rotary, heads, hook_points(self))
         x = add_norm(context, x, project(context, mixed, [self.attn_output])[0])
         gates, values = project(context, x, [self.ffn_up], self.ffn_norm)[0].chunk(2, -1)
         [mlp] = project(context, nn.functional.silu(gates) * values, [self.ffn_down])

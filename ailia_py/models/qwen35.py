@@ -9,6 +9,7 @@ from .config import Config, Hyperparameters, LayerConfig
 from .convolution import CausalConv
 from .decoder import Decoder
 from .delta_net import Bias, delta_rule
+from .hook_points import add_hook_points, hook_points
 from .llama import read_layers
 from .mrope import MRotary, read_sections
 from .rotary import Rotary, rotary_from
@@ -71,14 +72,14 @@ class Qwen35Block(nn.Module):
         self.attn_v = weights.linear("attn_v", (keys, width))
         self.attn_q_norm = weights.rms_norm("attn_q_norm", config.eps, size)
         self.attn_k_norm = weights.rms_norm("attn_k_norm", config.eps, size)
-        self.attn_weights = nn.Identity()
+        add_hook_points(self)
         self.attn_output = weights.linear("attn_output", (width, queries))
 
     def attend(self, x: Tensor, context: ForwardContext, rotary: Rotary) -> Tensor:
         both, *cached = project(context, x, [self.attn_q, self.attn_k, self.attn_v], self.attn_norm)
         queries, gates = both.unflatten(-1, (-1, 2, self.layer.head_size)).unbind(-2)
         qkv, norms = [queries.flatten(2), *cached], (self.attn_q_norm, self.attn_k_norm, None)
-        mixed = attention(context, self.layer, rotary, qkv, self.attn_weights, norms)
+        mixed = attention(context, self.layer, rotary, qkv, hook_points(self), norms)
         return project(context, mixed * gates.sigmoid().flatten(2), [self.attn_output])[0]
 
     def build_mlp(self, config: Config, weights: Weights) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ailia_kernels import reference
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.media.audio import SAMPLE_RATE, AudioMedia, import_torchaudio
 from ailia_py.models.layers import RMSNorm
@@ -96,12 +97,13 @@ class CausalDepthwise(nn.Module):
 
 
 class LocalAttention(nn.Module):
-    """Attention over the last 12 positions. Hook `weights` to see or replace the weights."""
+    """Attention over the last 12 positions. Hook `scores` or `weights` to see or replace them."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.weights = nn.Identity()  # [..., time, heads, distance]
+        self.scores = nn.Identity()  # [..., time, heads, distance]
+        self.weights = nn.Identity()  # their softmax
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, by_distance: Tensor) -> Tensor:
         """Three [..., time, width], and the keys [12, width] that stand for each distance."""
@@ -113,8 +115,9 @@ class LocalAttention(nn.Module):
         scores = torch.stack([(q * split(k)).sum(-1) for k in _delayed(keys.float(), _WINDOW)], -1)
         scores = scores + torch.einsum("...hc,dhc->...hd", q, split(by_distance.float()))
         time = torch.arange(queries.shape[-2], device=q.device)
-        before_start = torch.arange(_WINDOW, device=q.device) > time[:, None, None]
-        scores = (_SCORE_CAP * torch.tanh(scores / _SCORE_CAP)).masked_fill(before_start, -math.inf)
+        visible = torch.arange(_WINDOW, device=q.device) <= time[:, None, None]
+        edit = getattr(self, "scores", None)  # not in an earlier release's pickle
+        scores = reference.mask_scores(reference.soft_cap(scores, _SCORE_CAP), visible, edit)
         weights = self.weights(scores.softmax(-1))
         mixed = torch.zeros_like(q)
         for v, weight in zip(_delayed(values.float(), _WINDOW), weights.split(1, -1), strict=True):

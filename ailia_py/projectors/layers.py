@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ailia_kernels import fast_bfloat16
 from ailia_kernels.torch_internals import is_hooked
 from ailia_py.errors import BrokenFileError, InvalidInputError
+from ailia_py.models.hook_points import is_watched, pass_through
 from ailia_py.models.weights import Shape, Weights
 
 __all__ = [
@@ -107,19 +108,21 @@ class Clamped(nn.Module):
 
 
 class Attention(nn.Module):
-    """Every patch attends to every patch. Hook `weights` to see or replace the weights."""
+    """Every patch attends to every patch. Hook `scores` or `weights` to see or replace them."""
 
     def __init__(self, w: Weights, scale: float) -> None:
         super().__init__()
         self.scale = scale
         self.allow_bfloat16 = w.mode == "packed"
-        self.weights = nn.Identity()  # [..., heads, queries, keys]
+        self.scores = nn.Identity()  # [..., heads, queries, keys]
+        self.weights = nn.Identity()  # their softmax
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """[..., patches, heads, head size], three times, to [..., patches, width]."""
         q, k, v = (x.transpose(-3, -2) for x in (queries, keys, values))
-        if is_hooked(self.weights):
-            mixed = self.weights((q @ k.mT * self.scale).softmax(-1)) @ v
+        scores = getattr(self, "scores", None)  # not in an earlier release's pickle
+        if is_watched(scores) or is_watched(self.weights):
+            mixed = self.weights(pass_through(scores, q @ k.mT * self.scale).softmax(-1)) @ v
         else:
             q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
             mixed = self._attend(q, k, v).view(*queries.shape[:-3], *q.shape[1:])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import gguf
 import torch
@@ -292,6 +292,28 @@ def rotate_and_store(
     return rotate(queries, rotation)
 
 
+class Observer(NamedTuple):
+    """An `observe` for `attend` that also sees the scores, and may replace them."""
+
+    scores: Callable[[Tensor], Tensor]
+    weights: Callable[[Tensor], Tensor]
+
+    def __call__(self, weights: Tensor) -> Tensor:
+        return self.weights(weights)
+
+
+def mask_scores(
+    scores: Tensor, visible: Tensor, edit: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """-inf where a key is not `visible`, whatever `edit` makes of the scores.
+
+    `edit` sees the lowest finite number there: -inf would make a factor's gradient NaN.
+    """
+    if edit is not None:
+        scores = edit(scores.masked_fill(~visible, torch.finfo(scores.dtype).min))
+    return scores.masked_fill(~visible, -torch.inf)
+
+
 def attend(
     queries: Tensor,
     keys: Tensor,
@@ -317,7 +339,8 @@ def attend(
         return mixed.reshape(queries.shape)
     grouped = queries.unflatten(1, (keys.shape[1], -1))
     scores = (grouped @ keys.unsqueeze(2).mT).flatten(1, 2).float() * scoring.scale
-    scores = soft_cap(scores, scoring.cap).masked_fill(~visible, -torch.inf)
+    edit = observe.scores if isinstance(observe, Observer) else None
+    scores = mask_scores(soft_cap(scores, scoring.cap), visible, edit)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand_as(scores[..., :1])], -1)
     weights = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype)
