@@ -5,6 +5,8 @@ Each name is imported when it is first used, so that `ailia-py --help` does not 
 PYTEST_DONT_REWRITE, or pytest warns when a package that brings a plugin is already imported.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +77,12 @@ _EXPORTS = {
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = sorted(_MODULE_OF)
+
+# On x86, GCC's OpenMP spins for milliseconds at each barrier, even if the thread that it waits for
+# needs that very core. It reads this setting once, when PyTorch loads it.
+_ON_X86_LINUX = sys.platform == "linux" and os.uname().machine == "x86_64"
+if _ON_X86_LINUX and "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 
 keep_old_paths(
     __name__,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from ailia_loaders.errors import FileAccessError
 
@@ -17,6 +18,8 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=5)
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of imported modules, so examples would depend on earlier tests.
+providers._get_local_constants = lambda: providers._local_constants
 
 TESTS = Path(__file__).parent
 
@@ -30,9 +33,9 @@ QUICK = {
     "conformance": ["checks"],
     "convert": ["checkpoints", "vocabulary"],
     "cuda": ["cuda_devices"],
-    "engine": ["engine", "misuse", "paged_cache", "reply"],
+    "engine": ["cores", "engine", "misuse", "paged_cache", "reply"],
     "families": ["decoders", "lfm2"],
-    "kernels": ["cpu_packed", "quantize"],
+    "kernels": ["cpu_packed", "openmp", "quantize"],
     "loaders": ["gguf_file", "moved", "sources", "tokenizer"],
     "media": ["audio", "images", "media_sources"],
     "models": ["against_transformers"],

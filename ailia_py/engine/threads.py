@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
+
+from .cores import performance_cores
 
 __all__ = ["default_threads", "using_threads"]
 
@@ -25,8 +28,15 @@ def usable_cores() -> int:
 
 
 def default_threads() -> int:
-    """PyTorch's count, unless that is more than can run: waiting threads spin."""
-    return min(torch.get_num_threads(), usable_cores())
+    """PyTorch's count, but no more than can run, and the performance cores unless one was chosen.
+
+    Every launch ends with its slowest thread, which an efficiency core would be.
+    """
+    count, fast = torch.get_num_threads(), performance_cores()
+    if fast and "OMP_NUM_THREADS" not in os.environ:
+        unchosen = psutil.cpu_count(logical=False), psutil.cpu_count()
+        count = min(count, fast) if count in unchosen else count
+    return min(count, usable_cores())
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from functools import cache
 from pathlib import Path
 
@@ -86,7 +87,8 @@ def test_calls_are_allowed_and_read(name, text, count):
 @pytest.mark.parametrize("name", TEMPLATES)
 @given(arguments=st.dictionaries(st.text(max_size=4), st.text() | st.lists(st.integers())))
 def test_any_arguments_come_back(name, arguments):
-    written = json.dumps(arguments).replace("<", "\\u003c")
+    # Escaped, or the test's tokenizer would read `<|eot_id|>` and `[ARGS]` as markers.
+    written = re.sub(r"<|\[(?=[A-Z/])", lambda c: f"\\u{ord(c[0]):04x}", json.dumps(arguments))
     text = {
         "llama": f'{{"name": "f", "parameters": {written}}}',
         "list": f'[TOOL_CALLS][{{"name": "f", "arguments": {written}}}]',

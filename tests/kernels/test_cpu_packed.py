@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ailia_kernels import FORMATS, ops, reference
-from ailia_kernels.cpu import isa, launch, packed, prefill
+from ailia_kernels.cpu import isa, packed, prefill
 from ailia_kernels.cpu.compiler import Specialization, machine_code
 from support.blocks import eight_bit, error, gguf_values, random_packed
 
@@ -124,16 +124,6 @@ def test_wrong_widths_and_ids_are_refused():
         ops.project(torch.ones(1, 32), [weight])
     with pytest.raises(IndexError, match="0 to 15"):
         ops.lookup(weight, torch.tensor([16]))
-
-
-@pytest.mark.parametrize("openmp", [True, False])
-def test_any_number_of_threads_gives_the_same_result(monkeypatch, openmp):
-    weight, x = ops.tile(random_packed(Type.Q4_K, 1000, 1024)), torch.randn(31, 1024)
-    [expected] = ops.project(x, [weight])
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
-    if not openmp:
-        monkeypatch.setattr(launch, "_openmp_parallel", lambda: None)
-    assert torch.equal(ops.project(x, [weight])[0], expected)
 
 
 ARM, X86 = "aarch64-linux-gnu", "x86_64-linux-gnu"

@@ -1,7 +1,6 @@
 """What we rely on in PyTorch's private names."""
 
 import ast
-import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -57,11 +56,6 @@ def test_a_write_in_place_changes_the_version():
 
 def test_norms():
     assert internals.norms([torch.tensor([3.0, 4.0]), torch.ones(2, 2)]).tolist() == [5, 2]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares PyTorch's threads")
-def test_openmp_is_found_through_the_extension():
-    assert hasattr(ctypes.CDLL(internals.extension_path()), "GOMP_parallel")
 
 
 def test_mutating_operators_are_told_apart():

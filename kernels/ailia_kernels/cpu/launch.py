@@ -4,28 +4,23 @@ A launch is cut into tasks. Threads draw task numbers from one counter that runs
 list, and a task starts once every task of the launches before its own has finished.
 """
 
-import ctypes
-import os
 import struct
-import sys
 from array import array
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from llvmlite import ir
 
-from ..torch_internals import extension_path
-from . import isa
+from . import isa, openmp
 from .compiler import Specialization, entry_point
-from .language import ADDRESS, I64, Builder, Pointer, Value, Variable
+from .language import ADDRESS, I32, I64, Builder, Pointer, Value, Variable
 
-_DRAWN, _FINISHED, _TOTAL, _HEADER = 0, 16, 32, 40  # the counters have cache lines of their own
+_DRAWN, _FINISHED, _TOTAL, _YIELD, _HEADER = 0, 16, 32, 33, 40  # a cache line for each counter
 _CODE, _FIRST_TASK, _TASKS, _WAITS_FOR, _NEXT, _ARGUMENTS = range(6)
-_OMP_PAUSE_SOFT = 1
+_SPINS = 1000  # before a waiting thread offers its core to others
+_ARM_YIELD = 1
 
 
 class Launch(NamedTuple):
@@ -66,55 +61,56 @@ class Kernel:
         return Launch(entry_point(kernel), tasks, words, arguments)
 
 
-def _work(k: Builder) -> None:
-    program = k.arguments
+def _work(k: Builder, *, data_argument: int) -> None:
+    data = k.ir.function.args[data_argument]
+    program = Pointer(k, k.ir.inttoptr(data, ADDRESS) if data_argument else data, torch.int64)
 
     def increment(counter: int) -> Value:
         return Value(k, k.ir.atomic_rmw("add", (program + counter).ir, I64(1), "acq_rel"))
 
-    def finished() -> Value:
-        return Value(k, k.ir.load_atomic((program + _FINISHED).ir, "acquire", 8, typ=I64))
+    def read(counter: int) -> Value:
+        return Value(k, k.ir.load_atomic((program + counter).ir, "acquire", 8, typ=I64))
+
+    def wait_for(launch: Pointer) -> None:
+        spins = Variable(k.constant(0, I64))
+        for _ in k.repeat(lambda: read(_FINISHED) < launch[_WAITS_FOR]):
+            _relax(k)
+            spins.value += 1
+            with k.when(spins.value > _SPINS):  # the awaited thread may need this very core
+                _call(k, program[_YIELD])
 
     total = program[_TOTAL]
     task, offset = Variable(increment(_DRAWN)), Variable(k.constant(_HEADER, I64))
     for _ in k.repeat(lambda: task.value < total):
-        for _ in k.repeat(lambda: _last_task(program + offset.value) < task.value):
+        for _ in k.repeat(lambda: _end(program + offset.value) < task.value + 1):
             offset.value = (program + offset.value)[_NEXT]
         launch = program + offset.value
-        for _ in k.repeat(lambda launch=launch: finished() < launch[_WAITS_FOR]):  # type: ignore[misc]
-            if "avx2" in k.isa.features:
-                k.call("llvm.x86.sse2.pause", ir.VoidType())
-        signature = ir.FunctionType(ir.VoidType(), [ADDRESS, I64, I64])
-        code = k.ir.inttoptr(launch[_CODE].ir, signature.as_pointer())
+        wait_for(launch)
         number = task.value - launch[_FIRST_TASK]
-        k.ir.call(code, [(launch + _ARGUMENTS).ir, number.ir, launch[_TASKS].ir])
+        _call(k, launch[_CODE], launch + _ARGUMENTS, number, launch[_TASKS])
         increment(_FINISHED)
+        # Wait before drawing: a thread that lost its core with a task in hand would stop them all.
+        with k.when((read(_DRAWN) + 1 > _end(launch)) & (_end(launch) < total)):
+            wait_for(program + launch[_NEXT])
         task.value = increment(_DRAWN)
 
 
-def _last_task(launch: Pointer) -> Value:
-    return launch[_FIRST_TASK] + launch[_TASKS] - 1
+def _end(launch: Pointer) -> Value:
+    return launch[_FIRST_TASK] + launch[_TASKS]
 
 
-@cache
-def _openmp_parallel() -> Callable[..., None] | None:
-    """PyTorch's own OpenMP entry point: a second pool would fight its threads for the cores."""
-    if sys.platform != "linux":
-        return None
-    library = ctypes.CDLL(extension_path())
-    parallel = getattr(library, "GOMP_parallel", None)
-    if parallel is not None:
-        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-        parallel.restype = None
-    # A forked child would wait forever for threads that it did not inherit. Both start new ones.
-    if end_threads := getattr(library, "omp_pause_resource_all", None):
-        os.register_at_fork(before=lambda: end_threads(_OMP_PAUSE_SOFT))
-    return parallel
+def _call(k: Builder, address: Value, *arguments: Value | Pointer) -> None:
+    operands = [argument.ir for argument in arguments]
+    signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+    k.ir.call(k.ir.inttoptr(address.ir, signature.as_pointer()), operands)
 
 
-@cache
-def _python_threads(count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, "ailia-kernels")
+def _relax(k: Builder) -> None:
+    """Tells the processor that this loop only waits."""
+    if "avx2" in k.isa.features:
+        k.call("llvm.x86.sse2.pause", ir.VoidType())
+    elif "neon" in k.isa.features:
+        k.call("llvm.aarch64.hint", ir.VoidType(), k.constant(_ARM_YIELD, I32))
 
 
 class Program:
@@ -129,23 +125,15 @@ class Program:
             end = len(words) + _ARGUMENTS + len(launch.words)
             words.extend([launch.code, first, launch.tasks, waits_for, end, *launch.words])
             first += launch.tasks
-        words[_TOTAL] = first
-        self._worker = entry_point(Specialization(_work, (), (), isa.selected().name))
+        words[_TOTAL], words[_YIELD] = first, openmp.yield_function()
+        self._pool = openmp.pool()
+        constants = (("data_argument", self._pool.data_argument),)
+        self._worker = entry_point(Specialization(_work, (), constants, isa.selected().name))
 
     def __call__(self) -> None:
         self._words[_DRAWN] = self._words[_FINISHED] = 0
-        address = self._words.buffer_info()[0]
         threads = torch.get_num_threads() if self._words[_TOTAL] > 1 else 1
-        if parallel := _openmp_parallel():
-            parallel(self._worker, address, threads, 0)
-            return
-        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._worker)
-        others = [_python_threads(threads).submit(work, address) for _ in range(threads - 1)]
-        try:
-            work(address)
-        finally:
-            for other in others:
-                other.result()
+        self._pool.run(self._worker, self._words.buffer_info()[0], threads)
 
 
 class Recorder(Protocol):
