@@ -95,7 +95,9 @@ class Weights:
         if f"{fused}.bias" in self:
             self.info(f"{fused}.bias", (sum(rows.values()),))
         layers = {self.prefix + name: count for name, count in rows.items()}
-        parts = split_rows(self.file.tensors, self.prefix + fused, layers)
+        names = (f"{self.prefix}{fused}.{kind}" for kind in ("weight", "bias", "scale"))
+        held = {name: info.windowed() for name in names if (info := self.file.tensors.get(name))}
+        parts = split_rows(held, self.prefix + fused, layers)
         return replace(self, overlay={**self.overlay, **parts})
 
     def without(self, *names: str) -> "Weights":
@@ -119,6 +121,7 @@ class Weights:
             raise BrokenFileError(f"{self.file.path.name} lacks the tensor {name}")
         self.file.check_unchanged()
         self.file.usage.tensors.add(info.name)
+        info = info.windowed()
         if self.share is not None:
             index, count = self.share
             data, rows = info.data.view(count, -1)[index], math.prod(info.shape[:-1]) // count

@@ -14,6 +14,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
 
 from ailia_loaders.errors import BrokenFileError, FileAccessError, UnsupportedError
 from ailia_loaders.gguf.header import CUT_OFF, SPLIT_SUFFIX, TensorEntry, read_header
+from ailia_loaders.gguf.mapping import MappedFile
 from ailia_loaders.gguf.usage import Usage
 from ailia_loaders.gguf.watch import FileWatch
 
@@ -29,6 +30,40 @@ class TensorInfo:
     type: GGMLQuantizationType
     n_bytes: int
     data: torch.Tensor = field(repr=False)
+
+    def windowed(self) -> "TensorInfo":
+        """This tensor, with `data` in a map of its own, whose memory is freed when it is dropped.
+
+        If `data` has been used already, and so may have been written to, that is kept.
+        """
+        return self
+
+
+class _InFile(TensorInfo):
+    """Its `data` is mapped on first use. `dataclasses.replace` makes one that has it already."""
+
+    _file: MappedFile
+    _start: int
+
+    @classmethod
+    def at(cls, file: MappedFile, start: int, **fields: Any) -> TensorInfo:
+        info = object.__new__(cls)
+        vars(info).update(fields, _file=file, _start=start)
+        return info
+
+    def __getattr__(self, name: str) -> torch.Tensor:
+        if name != "data":
+            raise AttributeError(f"'TensorInfo' object has no attribute {name!r}")
+        return vars(self).setdefault("data", self._file.view(self._start, self.n_bytes))
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return TensorInfo, (self.name, self.shape, self.type, self.n_bytes, self.data)
+
+    def windowed(self) -> TensorInfo:
+        if "data" in vars(self):
+            return self
+        data = self._file.window(self._start, self.n_bytes)
+        return TensorInfo(self.name, self.shape, self.type, self.n_bytes, data)
 
 
 class GGUFFile:
@@ -65,12 +100,12 @@ class GGUFFile:
     @property
     def watches(self) -> list[FileWatch]:
         """For whoever keeps a tensor's `data` and drops this object."""
-        return [part.watch for part in self._parts]
+        return [part.file.watch for part in self._parts]
 
     def check_unchanged(self) -> None:
         """Raise if the file has been written to since it was opened."""
         for part in self._parts:
-            part.watch.check()
+            part.file.watch.check()
 
     def get(self, key: str, default: Any = None) -> Any:
         """The metadata value of `key`, which now counts as used."""
@@ -91,7 +126,7 @@ class GGUFFile:
         self.check_unchanged()
         for part in self._parts:
             if name in part.tensors:
-                part.release(part.starts[name], part.tensors[name].n_bytes)
+                part.file.release(part.starts[name], part.tensors[name].n_bytes)
 
 
 class _Part:
@@ -102,8 +137,9 @@ class _Part:
         self.tensors: dict[str, TensorInfo] = {}
         self.starts: dict[str, int] = {}
         try:
-            self.map, self.watch = _map_file(path)
-            header = read_header(self.map)
+            self.file, read_only = _map_file(path)
+            with read_only:
+                header = read_header(read_only)
             self.metadata, self.value_types = header.metadata, header.value_types
             alignment = self.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
             if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
@@ -114,7 +150,6 @@ class _Part:
             self._check_overlap()
         except (BrokenFileError, UnsupportedError) as error:
             raise type(error)(f"{path}: {error}") from None
-        self.release(0, header.n_bytes)
 
     def _add_tensor(self, entry: TensorEntry, data_start: int, alignment: int) -> None:
         tensor = f"tensor {entry.name[:100]!r}"
@@ -135,15 +170,14 @@ class _Part:
             raise BrokenFileError(f"{tensor} does not start at a multiple of {alignment} bytes")
         start = data_start + entry.offset
         n_bytes = math.prod(entry.shape) // block_size * block_bytes
-        if start + n_bytes > len(self.map):
+        if start + n_bytes > self.file.size:
             raise BrokenFileError(
-                f"{tensor} ends at byte {start + n_bytes:,} of only {len(self.map):,}: {CUT_OFF}"
+                f"{tensor} ends at byte {start + n_bytes:,} of only {self.file.size:,}: {CUT_OFF}"
             )
-        if n_bytes:
-            data = torch.frombuffer(self.map, dtype=torch.uint8, count=n_bytes, offset=start)
-        else:
-            data = torch.empty(0, dtype=torch.uint8)
-        self.tensors[entry.name] = TensorInfo(entry.name, entry.shape, kind, n_bytes, data)
+        fields: dict[str, Any] = {"shape": entry.shape, "type": kind, "n_bytes": n_bytes}
+        if not n_bytes:  # nothing can be mapped
+            fields["data"] = torch.empty(0, dtype=torch.uint8)
+        self.tensors[entry.name] = _InFile.at(self.file, start, name=entry.name, **fields)
         self.starts[entry.name] = start
 
     def _check_overlap(self) -> None:
@@ -152,13 +186,6 @@ class _Part:
             if self.starts[tensor.name] < end:
                 raise BrokenFileError(f"tensor {tensor.name[:100]!r} overlaps the one before it")
             end = self.starts[tensor.name] + tensor.n_bytes
-
-    def release(self, start: int, n_bytes: int) -> None:
-        # Whole pages only: those at the edges also belong to the neighbours.
-        first = start + -start % mmap.PAGESIZE
-        last = (start + n_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
-        if first < last and hasattr(mmap, "MADV_DONTNEED"):  # Windows has none
-            self.map.madvise(mmap.MADV_DONTNEED, first, last - first)
 
     def split_position(self) -> tuple[int, int]:
         """This part's number, from 1, and the number of parts."""
@@ -169,7 +196,8 @@ class _Part:
         return index + 1, max(count, 1)
 
 
-def _map_file(path: Path) -> tuple[mmap.mmap, FileWatch]:
+def _map_file(path: Path) -> tuple[MappedFile, mmap.mmap]:
+    """The file, and a read-only map of it for the header."""
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
@@ -181,8 +209,8 @@ def _map_file(path: Path) -> tuple[mmap.mmap, FileWatch]:
         with path.open("rb") as file:
             if path.suffix.lower() == ".qnn" and file.read(4) != b"GGUF":
                 raise UnsupportedError("QNN models need Qualcomm's runtime; use the model's GGUF")
-            watch = FileWatch(path, file.fileno())
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), watch
+            read_only = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return MappedFile(path, file.fileno(), len(read_only)), read_only
     except FileAccessError:
         raise
     except OSError as error:

@@ -13,8 +13,8 @@ class FileWatch:
     """Follows the open file and not its name, so renaming or deleting it is no change."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
-        self._path, self._descriptor = path, os.dup(descriptor)
-        weakref.finalize(self, os.close, self._descriptor)
+        self._path, self.descriptor = path, os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
         self._opened = self._version()
 
     def check(self) -> None:
@@ -25,5 +25,5 @@ class FileWatch:
             )
 
     def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
+        status = os.fstat(self.descriptor)
         return status.st_size, status.st_mtime_ns
