@@ -11,9 +11,10 @@ __all__ = ["command"]
 def command(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")],
 ) -> None:
-    """Write libailia_llm.so and ailia_llm.h, for C, C++ and C# programs. Needs a C compiler.
+    """Write the shared library and ailia_llm.h, for C, C++ and C# programs. Needs a C compiler.
 
-    The library runs this Python environment, so build it again if that moves.
+    It is libailia_llm.so, libailia_llm.dylib or ailia_llm.dll. It runs this Python environment,
+    so build it again if that moves.
     """
     from ailia_py.compat.capi.library import build_library
 

@@ -16,7 +16,7 @@ _VERDICTS = "passed", "failed", "skipped"
 
 
 def command(
-    library: Annotated[str, typer.Argument(metavar="LIBRARY", help="Any libailia_llm.so.")],
+    library: Annotated[str, typer.Argument(metavar="LIBRARY", help="Any ailia LLM library.")],
     model: Annotated[str, typer.Option("--model", "-m", metavar="SOURCE", help=SOURCE_HELP)],
     mmproj: Annotated[
         str | None, typer.Option(metavar="SOURCE", help="A projector, for the checks of media.")

@@ -6,6 +6,7 @@ import runpy
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -13,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ailia_py import compat
-from ailia_py.compat.bundled import bundled_copies
+from ailia_py.compat.bundled import bundled_copies, is_java
 from ailia_py.compat.capi.library import cached_library, jni_include
 from ailia_py.compat.drop_in import STRICT_VARIABLE, install_drop_in
 from ailia_py.errors import AiliaError, FileAccessError, StateError, UnsupportedError
@@ -25,7 +26,10 @@ SETTINGS = {"context_settings": {"allow_interspersed_args": False, "ignore_unkno
 
 _SERVED = Path(compat.__file__).with_name("served")
 _LIBRARY_PATH = "-Djava.library.path="
-_RUNNERS = {".dart": "dart", ".exe": "mono", ".jar": "java -jar", ".java": "java"}
+_RUNNERS = {".dart": "dart", ".jar": "java -jar", ".java": "java", ".ps1": "powershell -File"}
+if sys.platform != "win32":
+    _RUNNERS[".exe"] = "mono"
+_LOADER_PATHS = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}
 _UNCOMPILED = {".c", ".cc", ".cpp", ".cs", ".kt"}
 
 
@@ -46,19 +50,19 @@ def command(
     _refuse_other_languages(Path(script))
     is_script = Path(script).is_file() and _is_python_source(Path(script))
     program = Path(script) if is_script else _find(script)
-    is_python = is_script or program.name.startswith("python") or _is_python_source(program)
+    is_python = program.name.lower().startswith("python") or _is_python_source(program)
     library = _serve_library(needed=not is_python)
     _prepend("PYTHONPATH", _SERVED)
     if strict:
         os.environ[STRICT_VARIABLE] = "1"
     if is_script:
-        if library:  # this process has read LD_LIBRARY_PATH already, but finds what is loaded
+        if library:  # this process has read its search path already, but finds what is loaded
             ctypes.CDLL(str(library))
         _run_script(script, arguments)
         return
     if library:
         _refuse_bundled(program, arguments, library)
-        if program.name == "java":
+        if is_java(program):
             arguments = _for_java(arguments, library)
     _become(program, [script, *arguments])
 
@@ -72,13 +76,19 @@ def _refuse_other_languages(path: Path) -> None:
             return
     if path.suffix in _UNCOMPILED:
         raise UnsupportedError(f"cannot run '{path}': compile it, and give the program")
-    whole = f"ailia-py exec {_RUNNERS[path.suffix]} {shlex.quote(str(path))}"
+    whole = f"ailia-py exec {_RUNNERS[path.suffix]} {_quoted(path)}"
     raise UnsupportedError(f"cannot run '{path}' by itself; try: {whole}")
+
+
+def _quoted(path: Path) -> str:
+    return subprocess.list2cmdline([path]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def _is_python_source(path: Path) -> bool:
     if path.suffix == ".py":
         return True
+    if path.suffix.lower() in (".bat", ".cmd"):
+        return False
     with path.open("rb") as file:
         start = file.read(256)
     return b"python" in start.splitlines()[0] if start.startswith(b"#!") else b"\0" not in start
@@ -95,13 +105,16 @@ def _serve_library(needed: bool) -> Path | None:
     """Put the library where loaders, linkers and compilers look. Python can do without it."""
     try:
         library = cached_library()
-        if {":", ";"} & set(str(library)):
+        if {os.pathsep, ";"} & set(str(library)):
             raise UnsupportedError(f"'{library}' cannot be on a search path; set AILIA_PY_CACHE")
     except AiliaError:
         if needed:
             raise
         return None
-    for variable in "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH":
+    variables = [_LOADER_PATHS.get(sys.platform, "LD_LIBRARY_PATH"), "LIBRARY_PATH", "CPATH"]
+    if sys.platform == "win32":  # Visual Studio's. Where they are unset, clang finds its own way
+        variables += [name for name in ("LIB", "INCLUDE") if name in os.environ]
+    for variable in variables:
         _prepend(variable, library.parent)
     return library
 
@@ -113,26 +126,31 @@ def _prepend(variable: str, folder: Path) -> None:
 def _refuse_bundled(program: Path, arguments: list[str], library: Path) -> None:
     if copies := [str(path) for path in bundled_copies(program, arguments)]:
         mend = "; ".join(shlex.join(["ln", "-sfb", str(library), path]) for path in copies)
+        if sys.platform != "linux":
+            mend = f"copy '{library}' over " + " and ".join(f"'{path}'" for path in copies)
         raise StateError(
             f"{program.name} would load '{copies[0]}' ahead of our library. Replace it: {mend}"
         )
 
 
 def _for_java(arguments: list[str], library: Path) -> list[str]:
-    """A `java.library.path` of the command's own hides `LD_LIBRARY_PATH`."""
+    """A `java.library.path` of the command's own hides the search path."""
     if not jni_include():
         raise UnsupportedError(
             "Java's entry points need a JDK to build; install one, or set JAVA_HOME"
         )
-    return [
-        f"{each}:{library.parent}" if each.startswith(_LIBRARY_PATH) else each for each in arguments
-    ]
+    ours = f"{os.pathsep}{library.parent}"
+    return [each + ours if each.startswith(_LIBRARY_PATH) else each for each in arguments]
 
 
 def _become(program: Path, words: list[str]) -> NoReturn:
     """Replace this process, so that the command has its signals, streams and status."""
-    for name in {"SIGPIPE", "SIGXFSZ"}.intersection(dir(signal)):  # Python ignores these
-        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    if sys.platform == "win32":  # which cannot: its `execv` would return to the shell at once
+        for number in signal.SIGINT, signal.SIGBREAK:  # the console tells the command too
+            signal.signal(number, lambda *_: None)
+        raise typer.Exit(ctypes.c_int(subprocess.call([program, *words[1:]])).value)
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these
+        signal.signal(number, signal.SIG_DFL)
     os.execv(program, words)
 
 

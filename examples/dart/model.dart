@@ -2,12 +2,15 @@
 
 import 'dart:convert';
 import 'dart:ffi';
+import 'dart:io';
 
 typedef Llm = Pointer<Void>;
 typedef Text = Pointer<Uint8>;
 typedef Number = Pointer<Uint32>;
 
-final _ailia = DynamicLibrary.open('libailia_llm.so'), _libc = DynamicLibrary.process();
+const _names = {'windows': 'ailia_llm.dll', 'macos': 'libailia_llm.dylib'};
+final _ailia = DynamicLibrary.open(_names[Platform.operatingSystem] ?? 'libailia_llm.so');
+final _libc = Platform.isWindows ? DynamicLibrary.open('ucrtbase.dll') : DynamicLibrary.process();
 final _calloc = _libc.lookupFunction<Text Function(Size, Size), Text Function(int, int)>('calloc');
 final _free = _libc.lookupFunction<Void Function(Text), void Function(Text)>('free');
 final _strlen = _libc.lookupFunction<Size Function(Text), int Function(Text)>('strlen');

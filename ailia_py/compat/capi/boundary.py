@@ -9,7 +9,7 @@ from typing import Any
 from ailia_py.compat.capi import operations
 from ailia_py.compat.capi.computing import hand_over
 from ailia_py.compat.capi.handles import destroy, error_detail, find_handle, without_handle
-from ailia_py.compat.capi.memory import read_text, read_wide_text
+from ailia_py.compat.capi.memory import read_path, read_text, read_wide_text
 from ailia_py.compat.capi.signatures import HANDLE, Parameter, Signature
 from ailia_py.compat.capi.structs import AILIALLMChatMessage, AILIALLMMultimodalChatMessage
 from ailia_py.compat.scripting.call_log import NO_HANDLE
@@ -83,7 +83,8 @@ def _convert(parameter: Parameter, argument: Any) -> Any:
             return None
         raise InvalidInputError(f"{name} is NULL")
     if kind == "const char *":
-        return read_text(string_at(argument), name)
+        read = read_path if name.endswith("path") else read_text
+        return read(string_at(argument), name)
     if kind == "const wchar_t *":
         return read_wide_text(argument, name)
     return argument if kind == "char *" else cast(argument, _POINTERS[kind])

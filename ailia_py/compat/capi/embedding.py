@@ -5,28 +5,65 @@ start, and on Python 3.11 it can abort a process that already runs Python.
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 from string import Template
 
 from ailia_py.compat.capi.exiting import EXITING
 from ailia_py.compat.capi.signatures import SIGNATURES, Signature
+from ailia_py.compat.capi.systems import SYSTEM
 
 __all__ = ["source"]
 
-_SOURCE = Template(r"""
-#include <Python.h>
-#include <dlfcn.h>
-#include <pthread.h>
-#include <semaphore.h>
-#include <unistd.h>
-#include "ailia_llm.h"
+# Python is not linked. Windows would look for its DLL only on PATH, and macOS would bind to our
+# copy even in a host that has its own.
+_IMPORTS = """
+const char *Py_GetVersion(void)
+int Py_IsInitialized(void)
+void PyPreConfig_InitIsolatedConfig(PyPreConfig *)
+PyStatus Py_PreInitialize(const PyPreConfig *)
+void PyConfig_InitIsolatedConfig(PyConfig *)
+PyStatus PyConfig_SetBytesString(PyConfig *, wchar_t **, const char *)
+PyStatus Py_InitializeFromConfig(const PyConfig *)
+void PyConfig_Clear(PyConfig *)
+int PyStatus_Exception(PyStatus)
+int PyRun_SimpleStringFlags(const char *, PyCompilerFlags *)
+PyObject *PyRun_StringFlags(const char *, int, PyObject *, PyObject *, PyCompilerFlags *)
+PyThreadState *PyEval_SaveThread(void)
+void PyEval_RestoreThread(PyThreadState *)
+PyGILState_STATE PyGILState_Ensure(void)
+void PyGILState_Release(PyGILState_STATE)
+int PyGILState_Check(void)
+PyObject *PyDict_New(void)
+PyObject *PyDict_GetItemString(PyObject *, const char *)
+char *PyBytes_AsString(PyObject *)
+void PyErr_Clear(void)
+void Py_DecRef(PyObject *)
+"""
+_IMPORT_NAME = re.compile(r"(\w+)\(")
 
+_SOURCE = Template(r"""
+#define Py_NO_ENABLE_SHARED  /* or Microsoft's compiler would link Python */
+#include <Python.h>
+
+#ifdef _WIN32
+#define AILIA_PY_EXPORT __declspec(dllexport)
+#define LIBPYTHON $wide_libpython
+#else
+#define AILIA_PY_EXPORT __attribute__((visibility("default")))
+#define LIBPYTHON $libpython
+#endif
+#include "ailia_llm.h"
+$system
 enum { HALT = $count };
 static void *functions[HALT + 1];
-static _Atomic int connected, failure;
+static SHARED int connected, failure;
 static char problem[2048];
-static sem_t started;
+static Semaphore started;
+static struct {
+$imports
+} py;
 
 static int start(void);
 $exiting
@@ -37,79 +74,88 @@ static void fail(int status, const char *cause) {
 
 /* Several threads may come here at once; they find the same pointers. */
 static void connect_to_capi(void) {
-    PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *names = PyDict_New();
-    PyObject *ran = names ? PyRun_String($connect, Py_file_input, names, names) : NULL;
-    PyObject *cause = ran ? PyDict_GetItemString(names, "problem") : NULL;
+    PyGILState_STATE state = py.PyGILState_Ensure();
+    PyObject *names = py.PyDict_New();
+    const char *code = $connect;
+    PyObject *ran = names ? py.PyRun_StringFlags(code, Py_file_input, names, names, NULL) : NULL;
+    PyObject *cause = ran ? py.PyDict_GetItemString(names, "problem") : NULL;
     if (!ran) {
-        PyErr_Clear();
+        py.PyErr_Clear();
         fail(AILIA_LLM_STATUS_OTHER_ERROR, "the import was interrupted");
     } else if (cause) {
-        fail(AILIA_LLM_STATUS_OTHER_ERROR, PyBytes_AsString(cause));
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, py.PyBytes_AsString(cause));
     } else {
-        memcpy(functions, PyBytes_AsString(PyDict_GetItemString(names, "table")), sizeof functions);
+        PyObject *table = py.PyDict_GetItemString(names, "table");
+        memcpy(functions, py.PyBytes_AsString(table), sizeof functions);
         connected = 1;
     }
-    Py_XDECREF(ran);
-    Py_XDECREF(names);
-    PyGILState_Release(state);
+    py.Py_DecRef(ran);
+    py.Py_DecRef(names);
+    py.PyGILState_Release(state);
 }
 
-static void start_python(void) {
+static void initialize_python(void) {
     PyPreConfig early;
     PyConfig config;
     PyStatus status;
-    /* Extension modules look for Python's symbols in the global scope. */
-    if (!dlopen($libpython, RTLD_NOW | RTLD_GLOBAL)) {
-        fail(AILIA_LLM_STATUS_OTHER_ERROR, dlerror());
-        return;
-    }
     /* Isolated: the host keeps its locale, its signals and its stdio. */
-    PyPreConfig_InitIsolatedConfig(&early);
+    py.PyPreConfig_InitIsolatedConfig(&early);
     early.utf8_mode = 1;
-    status = Py_PreInitialize(&early);
-    PyConfig_InitIsolatedConfig(&config);
-    if (!PyStatus_Exception(status))  /* this is how Python finds a virtual environment */
-        status = PyConfig_SetBytesString(&config, &config.executable, $executable);
-    if (!PyStatus_Exception(status))
-        status = Py_InitializeFromConfig(&config);
-    PyConfig_Clear(&config);
-    if (PyStatus_Exception(status)) {
+    status = py.Py_PreInitialize(&early);
+    py.PyConfig_InitIsolatedConfig(&config);
+    if (!py.PyStatus_Exception(status))  /* this is how Python finds a virtual environment */
+        status = py.PyConfig_SetBytesString(&config, &config.executable, $executable);
+    if (!py.PyStatus_Exception(status))
+        status = py.Py_InitializeFromConfig(&config);
+    py.PyConfig_Clear(&config);
+    if (py.PyStatus_Exception(status))
         fail(AILIA_LLM_STATUS_OTHER_ERROR, status.err_msg ? status.err_msg : "Python exited");
-        return;
-    }
-    PyRun_SimpleString($prepare);
-    PyEval_SaveThread();
-    connect_to_capi();
 }
 
 /* Python's main thread is our own, because the caller's may be short-lived or short of stack. */
-static void *python_main_thread(void *unused) {
-    start_python();
-    sem_post(&started);
+static void python_main_thread(void) {
+    keeping_stream_modes(initialize_python);
+    if (!failure) {
+        py.PyRun_SimpleStringFlags($prepare, NULL);
+        py.PyEval_SaveThread();
+        connect_to_capi();
+    }
+    semaphore_post(&started);
     keep_handler_first();
-    for (;;)
-        pause();
-    return unused;
+}
+
+static int find_python(void) {
+    static const char *names[] = {$import_names};
+    void *found[sizeof names / sizeof *names];
+    const char *cause = NULL;
+    void *library = open_python(&cause);
+    if (!library) {
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, cause);
+        return 0;
+    }
+    int is_whole = 1;
+    for (size_t index = 0; index < sizeof names / sizeof *names; index++)
+        is_whole &= (found[index] = find_symbol(library, names[index])) != NULL;
+    memcpy(&py, found, sizeof py);
+    if (!is_whole || strncmp(py.Py_GetVersion(), "$version.", strlen("$version.")))
+        fail(AILIA_LLM_STATUS_OTHER_ERROR, "the process runs another Python than $version");
+    return !failure;
 }
 
 static void start_once(void) {
-    pthread_t thread;
-    if (strncmp(Py_GetVersion(), "$version.", strlen("$version."))) {
-        fail(AILIA_LLM_STATUS_OTHER_ERROR, "the process runs another Python than $version");
-    } else if (!Py_IsInitialized()) {
-        sem_init(&started, 0, 0);
-        if (pthread_create(&thread, NULL, python_main_thread, NULL))
-            fail(AILIA_LLM_STATUS_THREAD_ERROR, "no thread could be created");
-        else
-            while (sem_wait(&started)) {}
-    }
+    stay_loaded();
+    if (!find_python() || py.Py_IsInitialized())
+        return;
+    semaphore_init(&started);
+    if (start_thread(python_main_thread))
+        semaphore_wait(&started, -1);
+    else
+        fail(AILIA_LLM_STATUS_THREAD_ERROR, "no thread could be created");
 }
 
 static int start(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_once);
-    if (!failure && !Py_IsInitialized())
+    once(start_once);
+    if (!failure && !py.Py_IsInitialized())
         fail(AILIA_LLM_STATUS_OTHER_ERROR, "the host's Python has ended");
     /* Not within the once: there, a caller that holds the GIL would wait for one that needs it. */
     if (!failure && !connected)
@@ -125,12 +171,16 @@ $exports
 """)
 
 # For a Python that the library has started. Importing `signal` takes an unhandled SIGINT, and
-# Ctrl-C would no longer end the host.
+# Ctrl-C would no longer end the host. On Windows, threads would get the host's small stack.
 _PREPARE = Template("""
-import signal, sys
+import signal, sys, threading
 sys.path[:] = dict.fromkeys($folders + sys.path)
 if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+if sys.platform == "win32":
+    threading.stack_size(8 << 20)
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        stream.reconfigure(newline="")
 """)
 
 _CONNECT = Template("""
@@ -150,12 +200,18 @@ def source(libpython: Path) -> str:
     # The first entry is the folder of the running script, which is no part of the environment.
     folders = [str(Path(folder).absolute()) for folder in sys.path[not sys.flags.safe_path :]]
     connect = _CONNECT.substitute(folders=ascii(folders), names=[each.name for each in SIGNATURES])
+    imports = _IMPORT_NAME.sub(r"(*\1)(", _IMPORTS).strip().splitlines()
+    wide = memoryview(str(libpython).encode("utf-16-le", "surrogatepass")).cast("H")
     return _SOURCE.substitute(
         count=len(SIGNATURES),
+        system=SYSTEM,
         exiting=EXITING,
+        imports="\n".join(f"    {line};" for line in imports),
+        import_names=", ".join(f'"{name}"' for name in _IMPORT_NAME.findall(_IMPORTS)),
         prepare=_c_string(_PREPARE.substitute(folders=ascii(folders))),
         connect=_c_string(connect),
         libpython=_c_string(libpython),
+        wide_libpython=f"{{{', '.join(map(str, wide))}, 0}}",
         executable=_c_string(sys.executable),
         version=f"{sys.version_info.major}.{sys.version_info.minor}",
         exports="\n".join(_export(index, each) for index, each in enumerate(SIGNATURES)),
@@ -163,12 +219,15 @@ def source(libpython: Path) -> str:
 
 
 def _c_string(text: str | Path) -> str:
-    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
+    """In pieces, since Microsoft's compiler limits the length of each."""
+    escapes = [f"\\{byte:03o}" for byte in os.fsencode(text)]
+    pieces = ("".join(escapes[at : at + 500]) for at in range(0, len(escapes), 500))
+    return " ".join(f'"{piece}"' for piece in pieces)
 
 
 def _export(index: int, signature: Signature) -> str:
-    arguments = ", ".join(parameter.name for parameter in signature.parameters)
-    call = f"((__typeof__(&{signature.name}))functions[{index}])({arguments})"
+    types, names = (", ".join(each) for each in zip(*signature.parameters, strict=True))
+    call = f"(({signature.result}(*)({types}))functions[{index}])({names})"
     body = {
         "void ": f"if (!enter()) {call}; leave(0);",
         "int ": f"int status = enter(); return leave(status ? status : {call});",
@@ -176,4 +235,4 @@ def _export(index: int, signature: Signature) -> str:
     }[signature.result]
     if signature.operation == "Generate":  # also where the call never reaches Python
         body = f"if (done) *done = 0; {body}"
-    return f"{signature.prototype} {{ {body} }}"
+    return f"AILIA_PY_EXPORT {signature.prototype} {{ {body} }}"

@@ -3,98 +3,150 @@
 `exit` runs PyTorch's static destructors, under the feet of the computing thread. So a handler
 halts that thread first. Handlers run newest first, and PyTorch adds destructors as it loads and
 works, so ours is registered again and again.
+
+Windows needs none of this: it ends the other threads before it runs a DLL's destructors.
 """
 
 __all__ = ["EXITING"]
 
 EXITING = r"""
-/* The C++ ABI's, for a handler that is told the status and can be withdrawn. */
-int __cxa_atexit(void (*)(void *, int), void *, void *);
-void __cxa_finalize(void *);
-int __cxa_thread_atexit_impl(void (*)(void *), void *, void *) __attribute__((weak));
-extern void *__dso_handle;
+#ifdef _WIN32
+static const int exiting = 0;
+static void keep_handler_first(void) { Sleep(INFINITE); }
+static int leave(int status) { return status; }
+static int enter(void) { return start(); }
+#else
 
 enum { HALT_SECONDS = 60, HOLD_SECONDS = 60, RENEW_MICROSECONDS = 20000 };
 
 static _Atomic int calls, exiting, released;
 static _Atomic pid_t caller;  /* a child of fork that made no call has no thread to halt */
 static __thread int is_exiting_thread, renewing, hooked;
-static sem_t called, halted;
-static clockid_t exiting_clock;
+static Semaphore called, halted;
+static pthread_t exiting_thread;
 
-/* Whether the exiting thread waits for something. A mere delay would misjudge a busy machine. */
-static int exit_rests_for_a_second(void) {
-    struct timespec before = {0}, after = {0};
-    clock_gettime(exiting_clock, &before);
-    sleep(1);
-    clock_gettime(exiting_clock, &after);
-    return after.tv_sec - before.tv_sec + (after.tv_nsec - before.tv_nsec) * 1e-9 < 0.002;
+static void before_exit(const int *status);
+
+#ifdef __APPLE__
+#include <mach-o/dyld.h>
+#include <mach/mach.h>
+
+void _tlv_atexit(void (*)(void *), void *);
+
+static double cpu_seconds(pthread_t thread) {
+    thread_basic_info_data_t info = {0};
+    mach_msg_type_number_t count = THREAD_BASIC_INFO_COUNT;
+    thread_info(pthread_mach_thread_np(thread), THREAD_BASIC_INFO, (thread_info_t)&info, &count);
+    return info.user_time.seconds + info.system_time.seconds
+        + (info.user_time.microseconds + info.system_time.microseconds) * 1e-6;
 }
 
-static void *halt_computing(void *unused) {
-    ((void (*)(void))functions[HALT])();
-    sem_post(&halted);
-    for (int second = 0, rests = 0; second < HOLD_SECONDS && rests < 2; second++)
-        rests = exit_rests_for_a_second() ? rests + 1 : 0;
-    released = 1;
-    return unused;
+/* Here a handler is not told the status. */
+static void handler(void) { before_exit(NULL); }
+static void renew_handler(void *unused) { atexit(handler); }
+static void at_thread_exit(void (*function)(void *)) { _tlv_atexit(function, NULL); }
+
+/* Each handler takes room for good, so one is added only behind a new library. */
+static int is_renewal_due(void) {
+    static uint32_t known, stable;
+    uint32_t loaded = _dyld_image_count();
+    stable = loaded == known ? stable + 1 : 0;
+    known = loaded;
+    return stable < 50;  /* a library is counted before its constructors have run */
+}
+#else
+/* The C++ ABI's, for a handler that is told the status and can be withdrawn. */
+int __cxa_atexit(void (*)(void *, int), void *, void *);
+void __cxa_finalize(void *);
+int __cxa_thread_atexit_impl(void (*)(void *), void *, void *) __attribute__((weak));
+extern void *__dso_handle;
+
+static double cpu_seconds(pthread_t thread) {
+    clockid_t clock;
+    struct timespec time = {0};
+    if (!pthread_getcpuclockid(thread, &clock))
+        clock_gettime(clock, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-static void before_exit(void *unused, int status) {
-    pthread_t thread;
-    struct timespec deadline;
-    if (renewing || caller != getpid() || exiting++)
-        return;
-    is_exiting_thread = 1;
-    pthread_getcpuclockid(pthread_self(), &exiting_clock);
-    if (!connected || !Py_IsInitialized()) {
-        released = 1;
-        return;
-    }
-    /* On a thread of its own, because a signal handler may exit from any place in this one. */
-    PyThreadState *state = PyGILState_Check() ? PyEval_SaveThread() : NULL;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += HALT_SECONDS;
-    int failed = pthread_create(&thread, NULL, halt_computing, NULL);
-    while (!failed && sem_timedwait(&halted, &deadline))
-        failed = errno != EINTR;
-    if (failed && calls) {  /* the other handlers are lost, but not the status */
-        fflush(NULL);
-        _exit(status);
-    }
-    if (state)
-        PyEval_RestoreThread(state);
-}
+static void handler(void *unused, int status) { before_exit(&status); }
 
 static void renew_handler(void *unused) {
     static char owner;
     renewing = 1;
     __cxa_finalize(&owner);
     renewing = 0;
-    __cxa_atexit(before_exit, NULL, &owner);
+    __cxa_atexit(handler, NULL, &owner);
+}
+
+static void at_thread_exit(void (*function)(void *)) {
+    if (__cxa_thread_atexit_impl)
+        __cxa_thread_atexit_impl(function, NULL, &__dso_handle);
+}
+
+static int is_renewal_due(void) { return 1; }
+#endif
+
+/* Whether the exiting thread waits for something. A mere delay would misjudge a busy machine. */
+static int exit_rests_for_a_second(void) {
+    double before = cpu_seconds(exiting_thread);
+    sleep(1);
+    return cpu_seconds(exiting_thread) - before < 0.002;
+}
+
+static void halt_computing(void) {
+    ((void (*)(void))functions[HALT])();
+    semaphore_post(&halted);
+    for (int second = 0, rests = 0; second < HOLD_SECONDS && rests < 2; second++)
+        rests = exit_rests_for_a_second() ? rests + 1 : 0;
+    released = 1;
+}
+
+static void before_exit(const int *status) {
+    if (renewing || caller != getpid() || exiting++)
+        return;
+    is_exiting_thread = 1;
+    exiting_thread = pthread_self();
+    if (!connected || !py.Py_IsInitialized()) {
+        released = 1;
+        return;
+    }
+    /* On a thread of its own, because a signal handler may exit from any place in this one. */
+    PyThreadState *state = py.PyGILState_Check() ? py.PyEval_SaveThread() : NULL;
+    int is_halted = start_thread(halt_computing) && semaphore_wait(&halted, HALT_SECONDS);
+    if (!is_halted && calls && status) {  /* the other handlers are lost, but not the status */
+        fflush(NULL);
+        _exit(*status);
+    }
+    if (state)
+        py.PyEval_RestoreThread(state);
 }
 
 /* `exit` runs its own thread's destructors before any handler. */
 static void hook_this_thread(void) {
-    if (!hooked && __cxa_thread_atexit_impl)
-        __cxa_thread_atexit_impl(renew_handler, NULL, &__dso_handle);
+    if (!hooked)
+        at_thread_exit(renew_handler);
     hooked = 1;
 }
 
 __attribute__((constructor)) static void on_load(void) {
-    sem_init(&called, 0, 0);
-    sem_init(&halted, 0, 0);
+    semaphore_init(&called);
+    semaphore_init(&halted);
     hook_this_thread();
 }
 
 /* For an exit from a thread that we have never seen, such as the JVM's own. */
 static void keep_handler_first(void) {
     for (int busy = 1; !exiting; usleep(RENEW_MICROSECONDS)) {
-        while (!busy && sem_wait(&called)) {}
-        while (!sem_trywait(&called)) {}
+        if (!busy)
+            semaphore_wait(&called, -1);
+        while (semaphore_wait(&called, 0)) {}
         busy = calls;
-        renew_handler(NULL);
+        if (is_renewal_due())
+            renew_handler(NULL);
     }
+    for (;;)
+        pause();
 }
 
 /* A worker that saw an error might end the process with a status of its own, so it is held.
@@ -110,8 +162,9 @@ static int enter(void) {
     caller = getpid();
     hook_this_thread();
     calls++;
-    sem_post(&called);
+    semaphore_post(&called);
     int status = exiting ? 0 : start();
     return exiting ? AILIA_LLM_STATUS_OTHER_ERROR : status;
 }
+#endif
 """

@@ -28,6 +28,10 @@ _HEADER = """\
 
 #include <wchar.h>
 
+#ifndef AILIA_PY_EXPORT
+#define AILIA_PY_EXPORT
+#endif
+
 #ifdef __cplusplus
 extern "C" {{
 #endif
@@ -53,7 +57,9 @@ def header() -> str:
     return _HEADER.format(
         statuses="\n".join(f"#define AILIA_LLM_STATUS_{s.name} ({s.value})" for s in Status),
         structs="\n\n".join(map(_typedef, structs)),
-        functions="\n\n".join(f"/* {s.comment} */\n{s.prototype};" for s in SIGNATURES),
+        functions="\n\n".join(
+            f"/* {s.comment} */\nAILIA_PY_EXPORT {s.prototype};" for s in SIGNATURES
+        ),
     )
 
 

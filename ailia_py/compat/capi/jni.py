@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ailia_py.compat.capi.signatures import HANDLE, SIGNATURES, Parameter, Signature
 
-__all__ = ["JNI_PREFIX", "jni_source"]
+__all__ = ["jni_source"]
 
 JNI_PREFIX = "Java_axip_ailia_1llm_AiliaLLM_"
 

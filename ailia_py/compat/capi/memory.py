@@ -1,6 +1,8 @@
 """Reads the caller's strings and structs, and writes to the caller's buffers."""
 
 import ctypes
+import sys
+from contextlib import suppress
 from typing import Any
 
 from ailia_py.chat.history import MAX_MESSAGES
@@ -9,7 +11,7 @@ from ailia_py.compat.capi.structs import AILIALLMMediaData, AILIALLMMultimodalCh
 from ailia_py.compat.message_structs import StructMedia, StructMessage
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["read_messages", "read_text", "read_wide_text", "write_text"]
+__all__ = ["read_messages", "read_path", "read_text", "read_wide_text", "write_text"]
 
 
 def read_text(raw: bytes | None, name: str) -> str:
@@ -20,6 +22,17 @@ def read_text(raw: bytes | None, name: str) -> str:
         return raw.decode()
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{name} is not UTF-8, at byte {error.start}") from None
+
+
+def read_path(raw: bytes | None, name: str) -> str:
+    """As `read_text`. On Windows it may also be in the ANSI code page, as a C program's argv is."""
+    try:
+        return read_text(raw, name)
+    except InvalidInputError:
+        if sys.platform == "win32" and raw is not None:
+            with suppress(UnicodeDecodeError):
+                return raw.decode("mbcs")
+        raise
 
 
 def read_wide_text(address: int, name: str) -> str:
@@ -65,7 +78,7 @@ def _message(struct: Any, where: str) -> StructMessage:
 def _media(struct: AILIALLMMediaData, where: str) -> StructMedia:
     kind = read_text(struct.media_type, f"{where}: media_type")
     if not struct.data:
-        return StructMedia(kind, read_text(struct.file_path, f"{where}: file_path"))
+        return StructMedia(kind, read_path(struct.file_path, f"{where}: file_path"))
     # A view, so that the size is checked before anything is copied.
     data = (ctypes.c_char * struct.data_size).from_address(ctypes.addressof(struct.data.contents))
     return StructMedia(kind, None, memoryview(data), struct.width, struct.height)

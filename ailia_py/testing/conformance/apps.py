@@ -30,7 +30,7 @@ HOSTS = {
 for _ in range(2):
     llm = Client(library := open_library(sys.argv[1]))
     llm.Destroy()
-    _ctypes.dlclose(library._handle)
+    (_ctypes.FreeLibrary if sys.platform == "win32" else _ctypes.dlclose)(library._handle)
 """,
     "is_generating_when_its_host_exits": """
 llm, generating = Client(open_library(sys.argv[1])), threading.Event()
@@ -47,7 +47,7 @@ _HOST = """
 import _ctypes, ctypes, sys, threading
 from ailia_py.testing.conformance.client import Client, open_library
 {}
-ctypes.CDLL(None).exit(42)
+ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).exit(42)
 """
 
 
@@ -172,8 +172,8 @@ def the_jni_entry_points_are_all_there_or_none(library: Any) -> None:
 @check(Kind.APPS, fate=list(HOSTS))
 def the_library(library: Any, model: Model, fate: str) -> None:
     """Flutter 1.3 probes it by opening it, and the apps generate on workers."""
-    if sys.platform == "win32" or not (path := getattr(library, "_name", None)):
-        raise Skip("this needs a shared library, and dlopen")
+    if not (path := getattr(library, "_name", None)):
+        raise Skip("this needs a shared library")
     command = [sys.executable, "-c", _HOST.format(HOSTS[fate]), path, model.path]
     host = subprocess.run(command, capture_output=True, text=True, errors="replace")
     same(host.returncode, 42, about=f"{host.stderr[-300:]} the host's status".strip())

@@ -1,6 +1,8 @@
 """Exports, backends, opening files, and arguments that no function may take."""
 
 import os
+import shutil
+import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_uint, c_void_p, c_wchar_p, create_string_buffer
 from pathlib import Path
@@ -97,7 +99,11 @@ def paths_with_spaces_and_japanese(new: Client, model: Model, folder: Path, twin
         ("MultimodalProjector", model.projector, []),
     ]:
         if target:
-            (link := folder / f"モデル 𠮷 {kind}.gguf").symlink_to(target)
+            link = folder / f"モデル 𠮷 {kind}.gguf"
+            if sys.platform == "win32":  # where a link needs a privilege
+                shutil.copyfile(target, link)
+            else:
+                link.symlink_to(target)
             path = os.fsencode(link) if twin == "A" else c_wchar_p(str(link))
             new.ok(getattr(new, f"Open{kind}File{twin}")(path, *arguments))
     if model.projector:

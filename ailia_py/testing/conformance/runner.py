@@ -68,7 +68,7 @@ class _Worker:
             self.process.join()
         status = self.process.exitcode or 0
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        said = self.log.read_text(errors="replace").splitlines()[-3:] if self.log.exists() else []
+        said = self.log.read_text("utf-8", "replace").splitlines()[-3:] if self.log.exists() else []
         return Outcome("failed", "\n".join([f"the process ended: {cause}", *said]))
 
     def stop(self) -> None:
