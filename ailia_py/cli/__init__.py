@@ -5,7 +5,6 @@ It imports PyTorch inside that function, so that `--help` answers at once. It fa
 `AiliaError`, or with a status of its choice by raising `typer.Exit`.
 """
 
-import io
 import os
 import signal
 import sys
@@ -17,7 +16,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from .terminal import describe, note
+from .terminal import describe, is_closed_pipe, note, prepare_streams
 
 __all__ = ["COMMANDS", "execute", "main"]
 
@@ -44,8 +43,8 @@ _PIPE_CLOSED = 141  # what a shell reports for SIGPIPE
 
 
 def main() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what a locale cannot
+    if sys.argv[1:2] != ["exec"]:  # whose script has the streams that Python would give it
+        prepare_streams()
     note_once = cache(note)
     warnings.showwarning = lambda message, *_, **__: note_once(f"ailia-py: {message}")
     sys.exit(execute(sys.argv[1:]))
@@ -60,14 +59,14 @@ def execute(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         note("ailia-py: interrupted")
         return _INTERRUPTED
-    except BrokenPipeError:
-        # The reader has all it wants. Python flushes stdout once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
     except typer.TyperException as error:
         note(f"ailia-py: {' '.join(error.format_message().split())} (see --help)")
         return 2
     except Exception as error:
+        if is_closed_pipe(error):
+            # The reader has all it wants. Python flushes stdout once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _PIPE_CLOSED
         if (cause := describe(error)) is None:
             raise  # a fault of ours, for which the traceback is the useful report
         note(f"ailia-py: {cause}")

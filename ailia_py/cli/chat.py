@@ -1,6 +1,7 @@
 """The chat of `ailia-py run`: reads messages, obeys the commands, and survives every mistake."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -245,7 +246,7 @@ def _chat_file(command: str, argument: str) -> Path:
     """The name gains `.json`. A chat that was renamed since is loaded by its own."""
     paths = pasted_paths(argument)
     path = Path(paths[0]) if len(paths) == 1 else local_path(argument)
-    if not path.name or path.name == ".." or "\0" in str(path) or argument.endswith("/"):
+    if not path.name or path.name == ".." or "\0" in str(path) or argument.endswith(("/", os.sep)):
         raise InvalidInputError(f"{command} needs a file's name")
     full = path if path.suffix.lower() == ".json" else path.with_name(f"{path.name}.json")
     return path if command == "/load" and path.is_file() and not full.exists() else full

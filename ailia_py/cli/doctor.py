@@ -1,6 +1,7 @@
 """`ailia-py doctor`: versions, devices, and every kernel checked against its reference."""
 
 import platform
+import sys
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 
 __all__ = ["command"]
 
-_PACKAGES = ("ailia-py", "torch", "triton", "llvmlite", "gguf", "tokenizers", "llguidance")
+_TRITON = "triton-windows" if sys.platform == "win32" else "triton"
+_PACKAGES = ("ailia-py", "torch", _TRITON, "llvmlite", "gguf", "tokenizers", "llguidance")
 
 
 def command(

@@ -1,5 +1,6 @@
 """`ailia-py pull`: fetch a model ahead of its use, or bring it up to date."""
 
+import os
 from typing import Annotated
 
 from typer import Argument
@@ -18,7 +19,7 @@ def command(
     ],
 ) -> None:
     """Download or convert a model's latest revision, with its projector, and print the paths."""
-    if "/" not in source and not any(
+    if not {"/", os.sep} & set(source) and not any(
         local_path(s).exists() for s in (source, source.split(":")[0])
     ):
         raise FileAccessError(

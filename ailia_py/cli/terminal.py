@@ -1,6 +1,10 @@
 """What the commands show besides their results. No text is ever read as markup."""
 
+import errno
+import io
+import os
 import re
+import stat
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -11,9 +15,39 @@ from rich.table import Table
 from ailia_py.compat.status import Status, status_of
 from ailia_py.errors import AiliaError
 
-__all__ = ["console", "describe", "note", "print_table", "printable", "size"]
+__all__ = [
+    "console",
+    "describe",
+    "is_closed_pipe",
+    "note",
+    "prepare_streams",
+    "print_table",
+    "printable",
+    "size",
+]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def prepare_streams() -> None:
+    """Let stdout and stderr take any text: a model may write what a locale cannot."""
+    # Windows gives a file or a pipe the ANSI code page. What we read is UTF-8, and so is JSON.
+    wants_utf8 = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = "utf-8" if wants_utf8 else stream.encoding
+            # With UTF-8, this handler gives a file's name back as the bytes that it was.
+            keeps_bytes = (stream.encoding, stream.errors) == ("utf-8", "surrogateescape")
+            errors = stream.errors if keeps_bytes else "backslashreplace"
+            stream.reconfigure(encoding=encoding, errors=errors)
+
+
+def is_closed_pipe(error: Exception) -> bool:
+    """Whether `error` says that stdout's reader has left. Windows calls that EINVAL."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        is_bare = error.filename is None and not isinstance(error, AiliaError)
+        return is_bare and stat.S_ISFIFO(os.fstat(1).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def console(stderr: bool = False) -> Console:

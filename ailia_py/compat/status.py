@@ -52,7 +52,10 @@ _STATUS_OF = {
     errors.UnsupportedError: Status.UNIMPLEMENTED,
 }
 # PyTorch's CPU allocator, CUDA, cuBLAS and C++ all raise a RuntimeError, each in its own words.
-_NO_MEMORY = re.compile("can't allocate memory|out of memory|ALLOC_FAILED|bad_alloc")
+_NO_MEMORY = re.compile(
+    "can't allocate memory|not enough memory|out of memory|ALLOC_FAILED|bad[_ ]alloc"
+)
+_PAGING_FILE_TOO_SMALL = 1455  # Windows's error for a map that would pass its limit
 
 
 class AiliaLLMError(RuntimeError):
@@ -111,5 +114,6 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
     return (
         isinstance(error, MemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or getattr(error, "winerror", None) == _PAGING_FILE_TOO_SMALL
         or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
     )

@@ -80,7 +80,7 @@ def _examine(index: int) -> Gpu:
     except Exception as error:  # PyTorch has several classes for a CUDA that does not start
         problem = f"CUDA does not start ({_first_line(error)}); check that nvidia-smi works"
     if problem is None and find_spec("triton") is None:
-        cure = "pip install triton" if sys.platform == "linux" else "use Linux or WSL, which has it"
+        cure = f"pip install {'triton-windows' if sys.platform == 'win32' else 'triton'}"
         return Gpu(device, f"Triton, which compiles the GPU's kernels, is not installed; {cure}")
     problem = problem or _compiler_problem() or _triton_problem()
     return Gpu(device, problem, problem is None)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -86,7 +87,10 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern[:1000])
+    pattern = pattern[:1000]
+    if sys.platform == "win32":  # which writes %-d, a number with no padding, as %#d
+        pattern = "%%".join(part.replace("%-", "%#") for part in pattern.split("%%"))
+    return datetime.now().strftime(pattern)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +31,7 @@ __all__ = [
 ]
 
 SCRIPT, TRACE, MODEL_MAP = "AILIA_PY_SCRIPT", "AILIA_PY_TRACE", "AILIA_PY_MODEL_MAP"
+_LONGEST_VARIABLE = 1 << 15  # on Windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +90,10 @@ def read_variables(look_at_script: bool = False) -> None:
 
 def _variable(name: str) -> str:
     """`os.environ` is a copy, which misses the `setenv` of a C host's test."""
-    if os.name != "posix":
-        return os.environ.get(name, "")
+    if sys.platform == "win32":
+        value = ctypes.create_unicode_buffer(_LONGEST_VARIABLE)
+        ctypes.windll.kernel32.GetEnvironmentVariableW(name, value, len(value))
+        return value.value
     return os.fsdecode(_getenv()(name.encode()) or b"")
 
 

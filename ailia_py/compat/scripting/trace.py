@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
@@ -38,7 +39,7 @@ class TraceFile:
 
     def _append(self, data: bytes) -> int:
         """Where `data` now starts; 0 in a pipe."""
-        with self._path.open("ab", buffering=0) as file:
+        with open(self._path, "ab", buffering=0, opener=_open_appending) as file:
             if file.write(data) != len(data):
                 raise OSError("the disk is full")
             return max(0, file.tell() - len(data)) if file.seekable() else 0
@@ -68,6 +69,18 @@ class TraceFile:
         except OSError as error:
             cause = error.strerror or error
             raise ScriptError(f"cannot write the trace {self._path}: {cause}") from None
+
+
+def _open_appending(path: str, flags: int) -> int:
+    if sys.platform != "win32":
+        return os.open(path, flags, 0o666)
+    # There O_APPEND is a seek and then a write, between which another process may write.
+    import _winapi
+    import msvcrt
+
+    append_and_query, share_all, open_always = 0x100084, 7, 4
+    handle = _winapi.CreateFile(path, append_and_query, share_all, 0, open_always, 0, 0)
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
 def _line(entry: dict[str, Any]) -> bytes:

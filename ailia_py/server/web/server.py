@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterable
 
@@ -87,7 +88,9 @@ class Server:
 
     def stop_on_signals(self) -> None:
         """The first SIGTERM or Ctrl-C starts the grace period; the second ends the process."""
-        numbers = signal.SIGTERM, signal.SIGINT
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        if sys.platform == "win32":  # where one program stops another by Ctrl-Break
+            numbers.append(signal.SIGBREAK)
 
         def handle(*_: object) -> None:
             self.stop()

@@ -183,7 +183,8 @@ def _parse(source: Source) -> tuple[Path | Address, str | None]:
         return Path(expand(text)), None
 
     name, _, type = text.rpartition(":")
-    if exists(expand(name)) and not type.startswith("//"):
+    is_drive = os.path.splitdrive(text)[0] == f"{name}:"
+    if exists(expand(name)) and not (is_drive or type.startswith("//")):
         if not Path(expand(name)).is_dir():
             raise InvalidInputError(f"{name} is a file, so its type is fixed: drop ':{type}'")
         return Path(expand(name)), type or None
