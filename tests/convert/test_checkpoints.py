@@ -12,6 +12,7 @@ from ailia_loaders.errors import (
     UnsupportedError,
 )
 from ailia_loaders.gguf.file import GGUFFile
+from support.links import link
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -186,7 +187,7 @@ def test_an_unknown_type_lists_the_known_ones(output):
 
 def test_no_input_is_overwritten_but_an_earlier_conversion_is(copy_of, tmp_path):
     folder = copy_of(tiny_llama())
-    (tmp_path / "link.gguf").symlink_to(folder / "model.safetensors")
+    link(tmp_path / "link.gguf", folder / "model.safetensors")
     for path in (folder / "model.safetensors", folder / "config.json", tmp_path / "link.gguf"):
         with pytest.raises(InvalidInputError, match="one of the input files"):
             convert(folder, path)

@@ -148,8 +148,10 @@ def test_big_endian_is_named(tmp_path):
 
 
 def test_paths_that_are_no_file(tmp_path):
-    os.mkfifo(tmp_path / "fifo")
-    causes = {"": "a directory", "absent": "No such file", "fifo": "a pipe", "a\0": "null"}
+    causes = {"": "a directory", "absent": "No such file|not f[io]u?nd", "a\0": "null"}
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "fifo")
+        causes["fifo"] = "a pipe"
     for name, cause in causes.items():
         with pytest.raises(FileAccessError, match=cause):
             GGUFFile(tmp_path / name)

@@ -67,9 +67,10 @@ def write_folder(folder, files):
 
 
 def test_a_local_file_in_every_spelling(tmp_path, monkeypatch):
-    path = write_folder(tmp_path / "私の models", {"a:b.gguf": ""}) / "a:b.gguf"
-    monkeypatch.setenv("HOME", str(tmp_path))
-    for source in path, str(path), "~/私の models/a:b.gguf", Path("私の models/a:b.gguf"):
+    name, home = ("a b.gguf", "USERPROFILE") if os.name == "nt" else ("a:b.gguf", "HOME")
+    path = write_folder(tmp_path / "私の models", {name: ""}) / name
+    monkeypatch.setenv(home, str(tmp_path))
+    for source in path, str(path), f"~/私の models/{name}", Path(f"私の models/{name}"):
         assert resolve_model(source).samefile(path)
         assert resolve_projector(source).samefile(path)
         assert find_projector(source) is None

@@ -1,7 +1,6 @@
 """The conformance suite's client, and our own two libraries for it."""
 
 import functools
-import shutil
 import tempfile
 
 import pytest
@@ -14,10 +13,15 @@ from ailia_py.testing.conformance.client import open_library
 def built_library():
     """The path of our shared library, built once, with its header beside it."""
     from ailia_py.compat.capi.library import build_library
+    from ailia_py.compat.capi.toolchain import Toolchain
+    from ailia_py.errors import UnsupportedError
 
-    if not shutil.which("cc"):
-        pytest.skip("building the C library needs a C compiler")
-    built_library.folder = tempfile.TemporaryDirectory(prefix="ailia lib ")
+    try:
+        Toolchain.find()
+    except UnsupportedError as error:
+        pytest.skip(str(error))
+    # Windows cannot remove a library that is loaded.
+    built_library.folder = tempfile.TemporaryDirectory("", "ailia lib ", ignore_cleanup_errors=True)
     return build_library(built_library.folder.name)[0]
 
 

@@ -66,12 +66,12 @@ def output_of(*command, **variables):
     return result.stdout.decode()
 
 
-def run_exec(*arguments, cwd=None, input=None, **variables):
+def run_exec(*arguments, cwd=None, input=None, encoding="utf-8", **variables):
     return subprocess.run(
         [*AILIA_PY, "exec", *arguments],
         env=os.environ | {name: str(value) for name, value in variables.items()},
         cwd=cwd,
         input=input,
         capture_output=True,
-        encoding="utf-8",
+        encoding=encoding,
     )

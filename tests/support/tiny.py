@@ -92,7 +92,7 @@ class Tiny:
         tokenizer.save(str(self.folder / "tokenizer.json"))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **special_tokens}
         (self.folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        (self.folder / "chat_template.jinja").write_text(template)
+        (self.folder / "chat_template.jinja").write_text(template, "utf-8")
 
     def gguf(self, type="F32"):
         return self._converted(convert, f"model-{type}.gguf", type)

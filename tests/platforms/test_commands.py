@@ -1,0 +1,64 @@
+"""The program as a user starts it, with its streams redirected, on whichever system."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+
+from support.programs import AILIA_PY, EXAMPLES
+
+pytestmark = pytest.mark.slow
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TEXT = "在庫あり 📦 café"
+
+
+def test_the_readmes_picture(smolvlm):
+    arguments = "-m", SMOLVLM, "--image", EXAMPLES / "shapes.png", "--temperature", "0"
+    command = [*AILIA_PY, "run", *arguments, "--threads", "2", "Describe this image."]
+    print(text := subprocess.check_output(command, stdin=subprocess.DEVNULL).decode())
+    assert all(word in text.lower() for word in ("red", "circle", "blue", "square"))
+
+
+def test_redirected_output_is_utf8(tmp_path):
+    from support.talker import ANSWER, talker
+
+    command = [*AILIA_PY, "run", "-m", talker().model, TEXT]
+    with (tmp_path / "out").open("wb") as file:
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=file, check=True)
+    assert (tmp_path / "out").read_bytes().decode().startswith(ANSWER)
+
+
+def test_serve_answers_and_stops_when_asked(smolvlm):
+    on_windows = sys.platform == "win32"
+    with subprocess.Popen(
+        [*AILIA_PY, "serve", "-m", smolvlm[0], "--port", "0"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP if on_windows else 0,
+    ) as server:
+        try:
+            said = (re.search(r"127\.0\.0\.1:(\d+)/v1", line) for line in server.stderr)
+            with closing(HTTPConnection("127.0.0.1", int(next(filter(None, said))[1]))) as client:
+                question = {"role": "user", "content": "What is the capital of France?"}
+                for stream in False, True:
+                    body = {"messages": [question], "temperature": 0, "max_tokens": 12}
+                    client.request(
+                        "POST",
+                        "/v1/chat/completions",
+                        json.dumps(body | {"stream": stream}),
+                        {"Content-Type": "application/json"},
+                    )
+                    text = client.getresponse().read().decode()
+                    assert "Paris" in text and text.endswith("[DONE]\n\n") == stream
+            os.kill(server.pid, signal.CTRL_BREAK_EVENT if on_windows else signal.SIGTERM)
+            assert server.wait(120) == 0
+        finally:
+            server.kill()

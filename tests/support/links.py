@@ -1,0 +1,15 @@
+"""Another name for a file, on any system."""
+
+import shutil
+import sys
+
+
+def link(path, target):
+    """Returns `path`. On Windows a symbolic link needs a privilege, and a hard one its own drive."""
+    if sys.platform != "win32":
+        path.symlink_to(target)
+    elif path.absolute().drive == target.absolute().drive:
+        path.hardlink_to(target)
+    else:
+        shutil.copyfile(target, path)
+    return path
