@@ -53,10 +53,12 @@ def _describe(device: "torch.device") -> str:
     import torch
 
     from ailia_kernels import targets
+    from ailia_kernels.cpu import isa, openmp
+    from ailia_py.engine.threads import default_threads
 
     if device.type == "cpu":
-        vectors = torch.backends.cpu.get_cpu_capability()
-        return f"{platform.machine()}, {vectors}, {torch.get_num_threads()} threads"
+        threads = f"{default_threads()} threads on {openmp.pool().name}"
+        return f"{platform.machine()}, {isa.selected().name} kernels, {threads}"
     gpu, arch = torch.cuda.get_device_properties(device), targets.of(device).arch
     family = f"sm_{arch}" if isinstance(arch, int) else arch
     return f"{gpu.name}, {family}, {size(gpu.total_memory)}"

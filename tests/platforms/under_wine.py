@@ -1,4 +1,4 @@
-"""The `sitecustomize` of the Python that `.ci/platforms` runs under Wine: hides what Wine 8 lacks."""
+"""The `sitecustomize` of `.ci/platforms`'s Windows Python: it hides what Wine 8 lacks."""
 
 import _winapi
 import os

@@ -5,7 +5,7 @@ import sys
 
 
 def link(path, target):
-    """Returns `path`. On Windows a symbolic link needs a privilege, and a hard one its own drive."""
+    """Returns `path`. On Windows a symbolic link needs a privilege, so it is a hard one."""
     if sys.platform != "win32":
         path.symlink_to(target)
     elif path.absolute().drive == target.absolute().drive:
