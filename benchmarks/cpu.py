@@ -12,6 +12,8 @@ import multiprocessing
 import random
 import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import wave
@@ -23,11 +25,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-PARTS = ("start", "short", "long", "media", "streams", "server", "verify")
+PARTS = ("start", "short", "long", "media", "streams", "server", "verify", "busy")
 PICTURE = Path(__file__).parents[1] / "examples" / "shapes.png"
 REQUEST = "Now write a very long story about a lighthouse keeper."
 WORDS = ["the", "sea", "light", "stone", "wind", "night", "boat", "old", "and", "of", "rain", "day"]
 DECODED = 48
+SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(9999))"
 PEERS = ((True, False), (False, False), (True, True))  # flash attention, lean loading
 
 
@@ -148,6 +151,22 @@ class Comparison:
             ratio = self.ours.call("verification", 512)
             self.samples["Verifying four tokens ÷ decoding one"][self.ours].append(ratio)
 
+    def busy(self) -> None:
+        """The share of its speed that each side keeps beside a process that never sleeps."""
+        content = self.ours.call("pad", REQUEST, 512, random.Random(0).choices(WORDS, k=512))
+        for side, prompt in self.turns(content):
+            quiet = side.call("reply", prompt, DECODED + 1)
+            with subprocess.Popen([sys.executable, "-c", SPIN], start_new_session=True) as other:
+                try:
+                    busy = side.call("reply", prompt, DECODED + 1)
+                finally:
+                    other.kill()
+            decode = (quiet[-1] - quiet[0]) / (busy[-1] - busy[0])
+            self.samples["Prefill kept beside a busy process, %"][side].append(
+                100 * quiet[0] / busy[0]
+            )
+            self.samples["Decode kept beside a busy process, %"][side].append(100 * decode)
+
     def rows(self) -> Iterator[dict[str, Any]]:
         """`lead` is above 1 where ailia-py is better. `peers` is in the order of PEERS."""
         for label, samples in self.samples.items():
@@ -156,7 +175,7 @@ class Comparison:
             )
             row = {"measure": label, "ours": ours, "samples": samples[self.ours]}
             if peers:
-                is_speed = label.endswith("/s")
+                is_speed = label.endswith(("/s", "%"))
                 best = max(peers) if is_speed else min(peers)
                 lead = ours / best if is_speed else best / ours
                 row |= {"peers": peers, "llama_cpp": best, "lead": lead}
@@ -183,7 +202,7 @@ def main() -> None:
     if "long" in options.only:
         comparison.text(options.long)
     comparison.peak_memory()
-    for part in ("streams", "server", "verify", "start"):
+    for part in ("streams", "server", "verify", "busy", "start"):
         if part in options.only:
             getattr(comparison, part)()
     if "media" in options.only and options.mmproj:

@@ -8,6 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
+import ailia_py  # noqa: F401  # before PyTorch, as in the command, to set how long threads spin
+
+# isort: split
 import torch
 from llvmlite import binding
 

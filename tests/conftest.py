@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 from pathlib import Path
@@ -94,6 +95,10 @@ def pytest_collection_modifyitems(config, items):
         kept = set(first_cases.values())
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = first_cases.values()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks PyTorch, transformers and every test again
 
 
 def pytest_runtest_setup(item):

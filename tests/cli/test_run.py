@@ -170,6 +170,7 @@ def describe(cli, smolvlm, image):
     assert all(word in answer.lower() for word in ("red", "circle", "blue", "square")), answer
 
 
+@pytest.mark.slow  # the tutorial's test shows it one tile
 def test_smolvlm_names_the_shapes(cli, smolvlm):
     describe(cli, smolvlm, SHAPES)
 

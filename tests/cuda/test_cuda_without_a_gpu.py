@@ -143,6 +143,7 @@ def check_builds(traces, capability, may_spill=False):
         assert may_spill or not built.spilled, name
 
 
+@pytest.mark.slow
 def test_triton_decode_kernels_compile_without_spills(e2b):
     check_builds([e2b.decode], 90)
 

@@ -20,9 +20,9 @@ def mmproj(shared, tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "weights", "tolerance"),
     [
-        ("image", "float32", 0.01),
+        pytest.param("image", "float32", 0.01, marks=pytest.mark.slow),
         ("image", "packed", 0.03),
-        ("audio", "float32", 0.02),
+        pytest.param("audio", "float32", 0.02, marks=pytest.mark.slow),
         ("audio", "packed", 0.03),
     ],
 )
