@@ -17,6 +17,7 @@ from ailia_py.chat.grammar.harmony_constraint import HarmonyConstraint
 from ailia_py.chat.json_input import checked_text, plain_json
 from ailia_py.chat.messages import Message
 from ailia_py.chat.prompt import MEDIA_ID, Layout, PlacedMedia, Prompt
+from ailia_py.chat.reply_writer import ReplyWriter
 from ailia_py.chat.templates.renderer import Renderer
 from ailia_py.chat.tools import ResponseFormat, Tool
 from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
@@ -177,6 +178,19 @@ class ChatFormat:
         """A new parser for one reply to `prompt`."""
         chat = self._for_tools(prompt.tools)
         return chat._constraint.parser_type(self.tokenizer, chat.format, prompt)
+
+    def reply_ids(self, prompt: Prompt, reply: Message) -> list[int]:
+        """The tokens that the model must generate after `prompt` to give `reply`, and its stop.
+
+        Raises `InvalidInputError` if `parser` would read something else from them.
+        """
+        chat = self._for_tools(prompt.tools)
+        writer = ReplyWriter(self.tokenizer, chat.format, chat._renderer, prompt)
+        return writer.ids(reply, partial(self.parser, prompt))
+
+    def reply_format(self, tools: Sequence[Tool] = ()) -> ReplyFormat:
+        """The format of a reply to a prompt that offers `tools`."""
+        return self._for_tools(tools).format
 
     def constraint(
         self,

@@ -26,9 +26,11 @@ class ReplyFormat(ABC):
     other_openers: tuple[str, ...] = ()  # texts that the same stretch may follow
     inner_markers: tuple[str, ...] = ()  # tokens inside a call
     call_is_whole_reply = False  # one call at most, and none after content
+    call_ends_reply = False  # so a reply has one call at most
     call_ends_thought = False  # a call's opener counts inside a thought
     thought: tuple[str, str] | None = None
     thought_label = ""  # follows a thought's opener, and is no part of the thought
+    thought_padding = ("", "", "")  # what models write before a thought, behind it, and once closed
     efforts: Mapping[str, str] = {}  # the template's word for each of OpenAI's reasoning efforts
     quote: str | None = None  # the token around raw strings
     markers_count_anywhere = False  # also with no tools set, and after content or inside a thought
@@ -70,6 +72,12 @@ class ReplyFormat(ABC):
         if self.thought is None:
             return False
         return prompt.rstrip().endswith((self.thought[0] + self.thought_label).rstrip())
+
+    def written_thought(self, text: str) -> str:
+        """The thought `text` as the model writes it, up to where its answer begins."""
+        assert self.thought is not None
+        (opener, closer), (before, behind, after) = self.thought, self.thought_padding
+        return f"{opener}{self.thought_label}{before}{text}{behind}{closer}{after}"
 
     def symbol(self, marker: str) -> str:
         """A marker, in Lark."""

@@ -40,6 +40,7 @@ class Gemma4(ReplyFormat):
     result = ("<|tool_response>", "<tool_response|>")
     thought = ("<|channel>", "<channel|>")
     thought_label = "thought\n"
+    thought_padding = ("", "\n", "")
     quote = _QUOTE
     markers_count_anywhere = True
     typed_media = False  # typed text is trimmed beside media, which llama.cpp does not do

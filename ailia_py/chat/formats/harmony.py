@@ -38,6 +38,8 @@ class Harmony(ReplyFormat):
     name = "Harmony"
     call = (RECIPIENT, "")
     thought = (f"{CHANNEL}analysis{MESSAGE}", END)
+    thought_padding = ("", "", _OPENING)
+    call_ends_reply = True
     inner_markers = (START, CHANNEL, CONSTRAIN, MESSAGE)
 
     def __init__(self, template: str, tokenizer: Tokenizer) -> None:

@@ -21,7 +21,7 @@ class Llama3(ToolCallJson):
     name = "Llama 3 JSON"
     call = ('{"name":', "")  # no marker tells a call from an answer, so its first key has to
     other_openers = ('{"type": "function", "name":',)
-    call_is_whole_reply = True
+    call_is_whole_reply = call_ends_reply = True
 
     @staticmethod
     def fits(template: str, tokenizer: Tokenizer) -> bool:

@@ -27,6 +27,7 @@ _ID = "/[A-Za-z0-9]{9}/"  # the models write one; ours replace it
 class MistralList(ToolCallJson):
     name = "Mistral JSON list"
     call = ("[TOOL_CALLS]", "")
+    thought_padding = ("", "", "")
 
     def __init__(self, template: str, tokenizer: Tokenizer) -> None:
         if "[THINK]" in template:

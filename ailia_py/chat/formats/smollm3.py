@@ -21,12 +21,13 @@ __all__ = ["SmolLm3"]
 # The template takes "/think" in the system text as a switch and cuts it out, even from "</think>"
 # or "/home/thinkpad". This is the place behind the slash of those.
 _INSIDE_A_WORD = re.compile(r"(?<=[\w<]/)(?=think)|(?<=/)(?=think\w)")
-_THOUGHT = "<think>\n{}\n</think>\n"
 
 
 class SmolLm3(SystemPrompt):
     name = "SmolLM3"
     tools_variable = "xml_tools"  # the first revision reads no `tools`
+    thought = ("<think>", "</think>")
+    thought_padding = ("\n", "\n", "\n")
 
     @staticmethod
     def fits(template: str, tokenizer: Tokenizer) -> bool:
@@ -38,7 +39,7 @@ class SmolLm3(SystemPrompt):
         # A thinking model that sees calls with no thought before them calls again and again.
         for turn in turns:
             if "tool_calls" in turn:
-                thought = _THOUGHT.format(turn.get("reasoning_content", ""))
+                thought = self.written_thought(turn.get("reasoning_content", ""))
                 turn["content"] = thought + turn["content"]
         if turns[0]["role"] == "system":
             system = turns[0]["content"] = _INSIDE_A_WORD.sub(shield.mark, turns[0]["content"])
@@ -53,7 +54,8 @@ class SmolLm3(SystemPrompt):
 
     def repair(self, text: str, thinking: bool) -> str:
         # With thinking off, the template puts an empty thought before ours.
-        return super().repair(text.replace(_THOUGHT.format("") + "<think>", "<think>"), thinking)
+        text = text.replace(self.written_thought("") + "<think>", "<think>")
+        return super().repair(text, thinking)
 
 
 def _written(function: dict[str, Any]) -> str:

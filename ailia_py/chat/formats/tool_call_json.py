@@ -27,6 +27,7 @@ __all__ = ["ToolCallJson", "named_rules", "read_members"]
 class ToolCallJson(ReplyFormat):
     name = "tool_call JSON"
     call = ("<tool_call>", "</tool_call>")
+    thought_padding = ("\n", "\n", "\n\n")
 
     def __init__(self, template: str, tokenizer: Tokenizer) -> None:
         if "think>" in template or tokenizer.token_id("<think>") is not None:

@@ -9,6 +9,7 @@ from ailia_py.chat.formats import Turn
 __all__ = [
     "AFTER_FORMAT",
     "BEFORE_FORMAT",
+    "REWRITE_REPLIES",
     "Adaptation",
     "answer_before_user",
     "as_transcript",
@@ -154,6 +155,8 @@ BEFORE_FORMAT: tuple[Adaptation, ...] = (
     answer_before_user,
 )
 AFTER_FORMAT: tuple[Adaptation, ...] = (fold_system, merge_users, merge_assistants)
+# After these, an assistant's turn is no longer what the model would write.
+REWRITE_REPLIES = frozenset({calls_in_words, as_transcript, split_text_from_calls})
 
 
 def _count_leading_system(turns: list[Turn]) -> int:

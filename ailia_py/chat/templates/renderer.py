@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 from ailia_py.chat.formats import ReplyFormat, Turn
 from ailia_py.chat.json_input import load_json, well_formed
 from ailia_py.chat.messages import Message
-from ailia_py.chat.templates.adaptations import AFTER_FORMAT, BEFORE_FORMAT, paragraphs, user_turn
+from ailia_py.chat.templates.adaptations import (
+    AFTER_FORMAT,
+    BEFORE_FORMAT,
+    REWRITE_REPLIES,
+    paragraphs,
+    user_turn,
+)
 from ailia_py.chat.templates.fitting import Adaptations, Fitter
 from ailia_py.chat.templates.pairing import pair_results
 from ailia_py.chat.templates.shield import Shield, new_mark
@@ -118,6 +124,26 @@ class Renderer:
             last["content"] if last else ""
         )
 
+    def render_reply(
+        self, reply: Message, tools: Sequence[Tool], thinking: bool
+    ) -> tuple[str, str]:
+        """What the template writes behind a lone question: in a prompt, and with `reply` given.
+
+        Both are empty if it writes no such turn.
+        """
+        question = Message("user", (self._end_mark,))
+        chosen = self._fitters[bool(tools)].fit([user_turn(self._end_mark)]) or frozenset()
+
+        def behind_question(*messages: Message) -> str:
+            turns, closed = pair_results(self._turns(messages)), len(messages) > 1
+            text = self._write(turns, chosen - REWRITE_REPLIES, tools, thinking, closed=closed)
+            return text.partition(self._end_mark)[2]
+
+        with contextlib.suppress(InvalidInputError):
+            if finished := behind_question(question, reply):
+                return behind_question(question), finished
+        return "", ""
+
     def _write(
         self,
         turns: list[Turn],
@@ -125,15 +151,17 @@ class Renderer:
         tools: Sequence[Tool],
         thinking: bool = False,
         given: Mapping[str, Any] | None = None,
+        closed: bool = False,
     ) -> str:
+        """A `closed` text ends with the last turn, and opens no reply."""
         for adaptation in filter(chosen.__contains__, BEFORE_FORMAT):
             turns = adaptation(turns)
         turns, declarations = self._format.adapt(turns, tools, self.shield)
         for adaptation in filter(chosen.__contains__, AFTER_FORMAT):
             turns = adaptation(turns)
         turns = [turn | {"content": self._content(turn)} | _thought(turn) for turn in turns]
-        text = self._format.repair(self._run(turns, declarations, thinking, given), thinking)
-        text = self._media_behind_results(text)
+        text = self._run(turns, declarations, thinking, given, closed)
+        text = self._media_behind_results(self._format.repair(text, thinking))
         return text.lstrip() if self._bos and text.lstrip().startswith(self._bos) else text
 
     def _media_behind_results(self, text: str) -> str:
@@ -154,12 +182,13 @@ class Renderer:
         tools: list[Any] | None,
         thinking: bool,
         given: Mapping[str, Any] | None = None,
+        closed: bool = False,
     ) -> str:
         variables = {"documents": None, **(given or {})}
         variables[self._format.tools_variable] = tools or self._no_tools
         return self._template.render(
             messages=turns,
-            add_generation_prompt=True,
+            add_generation_prompt=not closed,
             enable_thinking=thinking,
             bos_token=self._bos,
             eos_token=self._eos,
