@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 
 from ailia_loaders.convert.writer import replacing
 from ailia_py.errors import FileAccessError, InvalidInputError, StateError
+from ailia_py.models.fingerprint import may_continue
 
 from .answering import Result
-from .fingerprint import may_continue
 from .lines import ID_PREFIX, Line, read_lines, texts_of
 
 __all__ = ["Batch"]

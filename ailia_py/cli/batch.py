@@ -67,8 +67,8 @@ def command(
 def _fingerprint(options: ModelOptions) -> str:
     from ailia_loaders.gguf.file import GGUFFile
     from ailia_loaders.hub.sources import find_projector, resolve_model, resolve_projector
-    from ailia_py.batch.fingerprint import fingerprint
     from ailia_py.models import check_loadable
+    from ailia_py.models.fingerprint import fingerprint
     from ailia_py.projectors.projector import check_loadable as check_projector
 
     adapter = []
