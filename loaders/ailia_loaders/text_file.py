@@ -32,8 +32,11 @@ def decode_text(data: bytes, name: str, limit: int = MAX_TEXT_BYTES) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-16" if wide else "utf-8-sig").read()
-    except UnicodeError as error:
-        raise InvalidInputError(f"{name} is not UTF-8 text ({error}); save it as UTF-8") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidInputError(
+            f"{name} is not UTF-8 text (line {line}: {error.reason}); save it as UTF-8"
+        ) from None
     if "\0" in text:
         raise InvalidInputError(f"{name} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
     return text
