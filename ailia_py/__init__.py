@@ -27,10 +27,12 @@ if TYPE_CHECKING:
     from .errors import AiliaError as AiliaError
     from .models import load_model as load_model
     from .projectors import load_projector as load_projector
+    from .research import Training as Training
     from .research import attach_lora as attach_lora
     from .research import detach_lora as detach_lora
     from .research import generate as generate
     from .research import gradient_checkpointing as gradient_checkpointing
+    from .research import label_chats as label_chats
     from .research import load_lora as load_lora
     from .research import merge_lora as merge_lora
     from .research import prepare_inputs as prepare_inputs
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from .research import save_lora as save_lora
     from .research import save_model as save_model
     from .research import to_transformers as to_transformers
+    from .research import train as train
     from .tools.loop import CallId as CallId
     from .tools.loop import ToolLoopError as ToolLoopError
     from .tools.loop import ToolRequest as ToolRequest
@@ -56,10 +59,12 @@ _EXPORTS = {
     "models": ["load_model"],
     "projectors": ["load_projector"],
     "research": [
+        "Training",
         "attach_lora",
         "detach_lora",
         "generate",
         "gradient_checkpointing",
+        "label_chats",
         "load_lora",
         "merge_lora",
         "prepare_inputs",
@@ -67,6 +72,7 @@ _EXPORTS = {
         "save_lora",
         "save_model",
         "to_transformers",
+        "train",
     ],
     "tools.loop": ["CallId", "ToolLoopError", "ToolRequest", "run_tools"],
     "compat.status": [

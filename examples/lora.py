@@ -1,8 +1,6 @@
-"""Teach a packed model a made-up fact with LoRA, and save the adapter."""
+"""Teach a packed model a made-up fact with LoRA, and save the adapter. Needs the train extra."""
 
 import argparse
-
-import torch
 
 import ailia_py
 
@@ -15,30 +13,19 @@ parser.add_argument("-o", "--output", default="fact.gguf", help="a .gguf file, o
 parser.add_argument("--steps", type=int, default=12)
 args = parser.parse_args()
 
-torch.manual_seed(0)
 model = ailia_py.load_model(args.model, exact=True)
 messages = [{"role": "user", "content": QUESTION}]
 print("Before:", ailia_py.generate(model, messages, max_tokens=24).text)
 
-prompt = ailia_py.prepare_inputs(model, messages).ids
 # The targets are the template's own: it may put a space before a reply, or end it without EOS.
-chat = ailia_py.prepare_inputs(model, [*messages, {"role": "assistant", "content": ANSWER}]).ids[0]
-start = next((i for i, token in enumerate(prompt[0]) if token != chat[i]), prompt.shape[1])
-ends = [i for i in range(start, len(chat)) if int(chat[i]) in model.tokenizer.stop_ids]
-if not ends:
-    parser.error("this model's template does not end an earlier reply with a stop token")
-answer = chat[start : ends[0] + 1]
-ids = torch.cat([prompt, answer[None, :-1]], 1)
+chat = [*messages, {"role": "assistant", "content": ANSWER}]
+[example] = ailia_py.label_chats(model, [chat])
+targets = [token for token in example.labels if token != -100]
+print("Targets:", repr(model.tokenizer.decode(targets, special=True)))
 
-optimizer = torch.optim.AdamW(ailia_py.attach_lora(model, "ffn_*", rank=8), lr=1e-3)
-for step in range(args.steps):
-    with ailia_py.gradient_checkpointing(model):  # optional: less memory, for one more pass
-        logits = model(ids)[0, -len(answer) :]
-    loss = torch.nn.functional.cross_entropy(logits, answer)
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    print(f"Step {step + 1}: loss {loss.item():.3f}")
+settings = ailia_py.Training(epochs=args.steps, learning_rate=1e-3, rank=8, targets="ffn_*")
+result = ailia_py.train(model, [chat], args.output, settings=settings)
+for step, loss in result.losses.items():
+    print(f"Step {step}: loss {loss:.3f}")
 
 print("After:", ailia_py.generate(model, messages, max_tokens=24).text)
-ailia_py.save_lora(model, args.output)

@@ -31,6 +31,7 @@ COMMANDS = {
     "inspect": "inspect",
     "doctor": "doctor",
     "convert": "convert",
+    "train": "train",
     "merge-lora": "merge_lora",
     "eval": "evaluate",
     "exec": "exec_script",

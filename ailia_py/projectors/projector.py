@@ -122,7 +122,7 @@ class Projector(StateDictModule):
         self._device_chosen = device_chosen
         if holds_towers(w.file):
             w = replace(w, file=OllamaTowers(w.file))
-        self.path = w.file.path
+        self.path, self.image_tokens = w.file.path, image_tokens
         self._source = _Shared(w)
         self._encoders = _find_encoders(w.file)
         for encoder in self._encoders.values():

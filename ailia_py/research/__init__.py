@@ -7,19 +7,24 @@ from .inputs import Inputs, MediaSpan, prepare_inputs
 from .lora import LoRALinear, attach_lora, detach_lora, lora_layers
 from .recording import Activations, Pass, record
 from .saving import merge_lora, save_model
+from .training import Example, Training, TrainingResult, label_chats, train
 from .transformers_view import to_transformers
 
 __all__ = [
     "Activations",
+    "Example",
     "Inputs",
     "LoRALinear",
     "MediaSpan",
     "Pass",
     "Reply",
+    "Training",
+    "TrainingResult",
     "attach_lora",
     "detach_lora",
     "generate",
     "gradient_checkpointing",
+    "label_chats",
     "load_lora",
     "lora_layers",
     "merge_lora",
@@ -28,4 +33,5 @@ __all__ = [
     "save_lora",
     "save_model",
     "to_transformers",
+    "train",
 ]

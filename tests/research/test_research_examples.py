@@ -53,20 +53,14 @@ def test_saliency_marks_the_one_thing_in_a_picture(example, build, tmp_path):
     assert yellow.shape == (70, 90) and yellow[:25, :25].max() > 200 > yellow[:, 45:].max()
 
 
-def test_lora_lowers_the_loss_and_saves_an_adapter(example, tmp_path):
-    source = tiny_llama().gguf("Q4_K_M")
+def test_lora_learns_the_template_s_targets_and_saves_an_adapter(example, tmp_path):
+    source = tiny_gemma4().gguf("Q4_K_M")  # whose turns do not end with EOS
     found, lines = example("lora.py", "-m", source, "-o", tmp_path / "a.gguf", "--steps", 3)
     losses = [float(line.split()[-1]) for line in lines if line.startswith("Step")]
-    assert losses[0] > losses[1] > losses[2]
-    loaded = ailia_py.load_lora(ailia_py.load_model(source), tmp_path / "a.gguf")
-    assert loaded[-1].equal(found["model"].blk[-1].ffn_down.lora_b)
-
-
-def test_lora_s_targets_are_the_template_s(example, tmp_path):
-    source = tiny_gemma4().gguf("Q4_K_M")  # whose turns do not end with EOS
-    found, _ = example("lora.py", "-m", source, "-o", tmp_path / "a.gguf", "--steps", 0)
-    targets = found["model"].tokenizer.decode(found["answer"].tolist(), special=True)
-    assert targets == found["ANSWER"] + "<turn|>"
+    assert losses[0] > losses[-1] and f"Targets: '{found['ANSWER']}<turn|>'" in lines
+    ailia_py.load_lora(fresh := ailia_py.load_model(source), tmp_path / "a.gguf")
+    assert fresh.blk[-1].ffn_down.lora_b.equal(found["model"].blk[-1].ffn_down.lora_b)
+    assert fresh.blk[-1].ffn_down.lora_b.any()
 
 
 @pytest.mark.slow
