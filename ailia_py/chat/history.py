@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ailia_py.chat.json_input import (
     checked_text,
@@ -19,6 +19,7 @@ from ailia_py.chat.json_input import (
 )
 from ailia_py.chat.messages import ROLES, Message, ToolCall
 from ailia_py.chat.openai_parts import from_openai_part
+from ailia_py.chat.transformers_parts import from_transformers_part
 from ailia_py.errors import AiliaError, InvalidInputError
 
 if TYPE_CHECKING:
@@ -32,6 +33,14 @@ _OPENAI_ROLES = {"developer": "system", "function": "tool"}
 _MEDIA_KEYS = ("media_data", "images")  # where ailia's structs and Ollama put it
 
 
+class _PartRules(NamedTuple):
+    """Which content parts are taken, besides ailia's own with their data."""
+
+    paths: bool
+    openai: bool
+    transformers: bool
+
+
 def messages_from_json(
     history: str | Sequence[Any], *, allow_paths: bool = True, openai: bool = False
 ) -> list[Message]:
@@ -40,7 +49,7 @@ def messages_from_json(
     `allow_paths=False` refuses media that names a local file. `openai=True` takes what OpenAI's
     clients send, where ailia's rules refuse it: their parts, for any role, arguments that are no
     JSON object, results without their calls, and half a surrogate pair. It joins text parts by
-    newlines.
+    newlines. Python objects may also hold parts in transformers' form, with images and arrays.
     """
     entries = load_json(history, "messages") if isinstance(history, str) else history
     if not isinstance(entries, list | tuple):
@@ -50,18 +59,19 @@ def messages_from_json(
     if len(entries) > MAX_MESSAGES:
         raise InvalidInputError(f"messages has more than {MAX_MESSAGES:,} entries")
 
+    rules = _PartRules(allow_paths, openai, transformers=not isinstance(history, str))
     if openai:
-        return [_openai_message(e, f"messages[{i}]", allow_paths) for i, e in enumerate(entries)]
-    return _ailia_messages(entries, allow_paths)
+        return [_openai_message(e, f"messages[{i}]", rules) for i, e in enumerate(entries)]
+    return _ailia_messages(entries, rules)
 
 
-def _ailia_messages(entries: Sequence[Any], allow_paths: bool) -> list[Message]:
+def _ailia_messages(entries: Sequence[Any], rules: _PartRules) -> list[Message]:
     messages = []
     calls: dict[str, ToolCall] = {}  # of the assistant message that results would now answer
     answered: set[str] = set()
     for index, entry in enumerate(entries):
         where = f"messages[{index}]"
-        message = _ailia_message(_entry(entry, where), where, allow_paths)
+        message = _ailia_message(_entry(entry, where), where, rules)
         if (call_id := message.tool_call_id) is None:
             calls, answered = {call.id: call for call in message.tool_calls}, set()
         elif call_id not in calls:
@@ -115,21 +125,25 @@ def _role(entry: Mapping[str, Any], where: str, aliases: Mapping[str, str]) -> s
     return role
 
 
-def _parts(
-    content: Sequence[Any], owner: str, allow_paths: bool, openai: bool = False
-) -> tuple[str | Media, ...]:
+def _parts(content: Sequence[Any], owner: str, rules: _PartRules) -> tuple[str | Media, ...]:
     parts = []
     for index, item in enumerate(content):
         where = f"{owner}.content[{index}]"
+        if rules.transformers and not isinstance(item, Mapping):
+            raise InvalidInputError(
+                f"{where} must be an object, not {kind_of(item)}; "
+                'write {"type": "image", "image": ...}, or the same for "text" or "audio"'
+            )
         part = _object(item, where)
-        parts.append(_part(from_openai_part(part, where) if openai else part, where, allow_paths))
+        part = from_transformers_part(part, where) if rules.transformers else part
+        parts.append(_part(from_openai_part(part, where) if rules.openai else part, where, rules))
     return tuple(parts)
 
 
-def _ailia_message(entry: Mapping[str, Any], where: str, allow_paths: bool) -> Message:
+def _ailia_message(entry: Mapping[str, Any], where: str, rules: _PartRules) -> Message:
     role, content = _role(entry, where, {}), entry.get("content")
     if isinstance(content, list | tuple) and role == "user":
-        parts = _parts(content, where, allow_paths)
+        parts = _parts(content, where, rules)
     else:
         parts = (_text(entry, "content", where, required=role == "tool"),)
 
@@ -161,7 +175,7 @@ def _ailia_calls(entry: Mapping[str, Any], owner: str) -> tuple[ToolCall, ...]:
     return tuple(calls.values())
 
 
-def _openai_message(entry: Any, where: str, allow_paths: bool) -> Message:
+def _openai_message(entry: Any, where: str, rules: _PartRules) -> Message:
     """Pairing results with calls, and reading arguments, is left to the renderer."""
     entry = well_formed(dict(_entry(entry, where)))
 
@@ -170,7 +184,7 @@ def _openai_message(entry: Any, where: str, allow_paths: bool) -> Message:
 
     role, content = _role(entry, where, _OPENAI_ROLES), entry.get("content")
     listed = isinstance(content, list | tuple)
-    given = _parts(content, where, allow_paths, openai=True) if listed else [text("content")]
+    given = _parts(content, where, rules) if listed else [text("content")]
     parts: list[str | Media] = []
     if role == "user" and text("name"):  # no template has a place for it
         parts.append(f"{text('name')}: ")
@@ -208,13 +222,13 @@ def _openai_call(call_id: str, body: Mapping[str, Any], arguments: Any, where: s
     return ToolCall(call_id, _name(body, "name", where), arguments)
 
 
-def _part(part: Mapping[str, Any], where: str, allow_paths: bool) -> str | Media:
+def _part(part: Mapping[str, Any], where: str, rules: _PartRules) -> str | Media:
     kind = _text(part, "type", where)
     if kind == "text":
         return _text(part, "text", where)
     if kind not in ("image", "audio"):
         raise InvalidInputError(f"{where}.type is {kind!r}; use text, image or audio")
-    source = _media_source(part, where, allow_paths)
+    source = _media_source(part, where, rules)
     from ailia_loaders.media import open_media  # here, so that text needs no NumPy or Pillow
 
     try:
@@ -223,12 +237,12 @@ def _part(part: Mapping[str, Any], where: str, allow_paths: bool) -> str | Media
         raise type(error)(f"{where}: {error}") from error
 
 
-def _media_source(part: Mapping[str, Any], where: str, allow_paths: bool) -> Any:
+def _media_source(part: Mapping[str, Any], where: str, rules: _PartRules) -> Any:
     path, data = part.get("file_path"), part.get("data")
     if (path is None) == (data is None):
         raise InvalidInputError(f"{where} needs exactly one of file_path and data")
     if path is not None or isinstance(data, os.PathLike):
-        if not allow_paths:
+        if not rules.paths:
             raise InvalidInputError(f"{where}: local files are not read here; send the data")
         source = data if path is None else path
         return source if isinstance(source, os.PathLike) else field(part, "file_path", str, where)
@@ -240,8 +254,7 @@ def _media_source(part: Mapping[str, Any], where: str, allow_paths: bool) -> Any
             raise InvalidInputError(f"{where}.data is not padded Base64: {cause}") from None
     if isinstance(data, bytes | bytearray | memoryview):
         return bytes(data)
-    from PIL.Image import Image
-
-    if isinstance(data, Image if part["type"] == "image" else tuple):
-        return data
-    raise InvalidInputError(f"{where}.data must be a Base64 string, not {kind_of(data)}")
+    is_waveform = rules.transformers and part["type"] == "audio"
+    if isinstance(data, int | float) or (isinstance(data, list | Mapping) and not is_waveform):
+        raise InvalidInputError(f"{where}.data must be a Base64 string, not {kind_of(data)}")
+    return data

@@ -8,20 +8,19 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 import numpy as np
 
 from ailia_loaders.errors import AiliaError, InvalidInputError, UnsupportedError
-from ailia_loaders.media import containers, ogg, sndfile
+from ailia_loaders.media import arrays, containers, ogg, sndfile
 from ailia_loaders.media.content import NEEDS_EXTRA, Content, Encoded, digest_of, read_content
 
 if TYPE_CHECKING:
@@ -88,22 +87,21 @@ class AudioMedia:
         return next(self.pieces(self.samples))
 
 
-AudioSource = Encoded | tuple[Any, int] | AudioMedia
+AudioSource = Encoded | tuple[Any, Any] | Mapping[str, Any] | AudioMedia
 
 
 def open_audio(source: AudioSource) -> AudioMedia:
     """Open `source`: a path, a file's bytes or `(waveform, rate)`. The bytes decide the format.
 
     A waveform is an array or a tensor with one axis, or with two of which the shorter is the
-    channels. `rate` is in Hz.
+    channels. `rate` is in Hz. The two may come in the other order, or as the `datasets`
+    library gives them.
     """
     if isinstance(source, AudioMedia):
         return source
-    if isinstance(source, tuple | list) and len(source) == 2:
-        return _from_waveform(*source)
-    if isinstance(source, np.ndarray) or _is_tensor(source):
-        raise InvalidInputError("a waveform needs its sample rate: pass (waveform, rate)")
-    content = read_content("audio", source, MAX_BYTES)
+    if pair := arrays.waveform_and_rate(source):
+        return _from_waveform(*pair)
+    content = read_content("audio", cast(Encoded, source), MAX_BYTES)
     audio = _describe(content, digest_of("audio", content.data), partial(_read_blocks, content))
     return replace(audio, content=content)
 
@@ -120,10 +118,6 @@ def import_torchaudio() -> ModuleType:
             f"({error}). Install both from one index: a '+cpu' torch needs a '+cpu' torchaudio"
         ) from error
     return torchaudio
-
-
-def _is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def _describe(content: Content, digest: str, blocks: Callable[[], Iterable[_Block]]) -> AudioMedia:
@@ -183,14 +177,12 @@ def _open_recording(data: bytes) -> sndfile.Recording | ffmpeg.Recording:
 def _from_waveform(waveform: Any, rate: Any) -> AudioMedia:
     if not isinstance(rate, numbers.Real) or not 0 < float(rate) < math.inf or rate % 1:
         raise InvalidInputError("in (waveform, rate), the rate must be a positive whole number")
-    if _is_tensor(waveform):
-        waveform = waveform.detach().cpu()
-        waveform = waveform.float() if waveform.is_floating_point() else waveform
     content = Content("audio", b"")
     try:
-        array = np.asarray(waveform)
+        array = arrays.as_array(waveform)
     except ValueError as error:
         raise content.undecodable(f"the waveform is not an array ({error})") from error
+    array = array[0] if array.ndim == 3 and len(array) == 1 else array  # a batch of one
     if array.ndim not in (1, 2):
         raise content.undecodable(f"a waveform has one or two axes, not shape {array.shape}")
     if array.size == 0:

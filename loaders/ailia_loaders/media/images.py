@@ -1,4 +1,4 @@
-"""Images from files, buffers and Pillow, as upright 8-bit RGB on white."""
+"""Images from files, buffers, Pillow and arrays, as upright 8-bit RGB on white."""
 
 import importlib
 import io
@@ -8,14 +8,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, cast
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from ailia_loaders.errors import AiliaError, InvalidInputError, MediaBufferError
-from ailia_loaders.media import jpeg, png, radiance, softimage
+from ailia_loaders.media import arrays, jpeg, png, radiance, softimage
 from ailia_loaders.media.content import NEEDS_EXTRA, Content, Encoded, digest_of, read_content
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = [
     "MAX_BYTES",
@@ -62,16 +65,22 @@ class ImageMedia:
         return self._decode()
 
 
-ImageSource = Encoded | Image.Image | ImageMedia
+ImageSource = Encoded | Image.Image | np.ndarray | ImageMedia
 
 
-def open_image(source: ImageSource) -> ImageMedia:
-    """Open `source`: a path, a file's bytes or a Pillow image. The bytes decide the format."""
+def open_image(source: "ImageSource | torch.Tensor") -> ImageMedia:
+    """Open `source`: a path, a file's bytes, a Pillow image, an array or a tensor.
+
+    The bytes decide the format. An array is grey or RGB, perhaps with alpha, and has its channels
+    first or last. Floats run from 0 to 1 or to 255, and are rounded to 8 bits.
+    """
     if isinstance(source, ImageMedia):
         return source
     if isinstance(source, Image.Image):
         return _from_pillow(source)
-    content = read_content("image", source, MAX_BYTES)
+    if arrays.is_array(source):
+        return _from_array(source)
+    content = read_content("image", cast(Encoded, source), MAX_BYTES)
     with _decoding_errors(content):
         width, height, orientation = _read_header(content.data)
         _check_size(content.name, width, height)
@@ -105,6 +114,13 @@ def _from_pillow(image: Image.Image) -> ImageMedia:
         image.load()
         image = _to_upright_rgb(image, _orientation(image))
         return raw_rgb(image.tobytes(), *image.size)
+
+
+def _from_array(source: object) -> ImageMedia:
+    with _decoding_errors(Content("image", b"")):
+        grid = arrays.pixel_grid(source)
+        _check_size("the image", grid.shape[1], grid.shape[0])
+        return _from_pillow(arrays.image_of(grid))
 
 
 @contextmanager

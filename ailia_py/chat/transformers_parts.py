@@ -1,0 +1,47 @@
+"""Content parts as transformers' chat templates take them, as ours. No URL is fetched."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ailia_py.chat.json_input import field
+from ailia_py.chat.openai_parts import from_base64
+from ailia_py.errors import InvalidInputError
+
+__all__ = ["from_transformers_part"]
+
+
+def from_transformers_part(part: Mapping[str, Any], where: str) -> Mapping[str, Any]:
+    """An image or audio part with its source in `file_path` or `data`, whichever key it was under.
+
+    A key whose value is None is absent, since a `datasets` table gives each part all keys.
+    """
+    if not isinstance(kind := part.get("type"), str) or kind not in ("image", "audio"):
+        return part
+    names = "file_path", "data", kind, "path", "url", "base64"
+    if len(keys := [key for key in names if part.get(key) is not None]) != 1:
+        raise InvalidInputError(
+            f"{where} needs exactly one of file_path and data, or of {', '.join(names[2:])}; "
+            f"it has {' and '.join(keys) or 'none'}"
+        )
+    [key], source = keys, part[keys[0]]
+    if key == "file_path":
+        return part
+    if key != "data" and isinstance(source, Mapping) and source.keys() == {"bytes", "path"}:
+        source = source["bytes"] or source["path"]  # a column that `datasets` has not decoded
+    if key == "base64":
+        source = from_base64(field(part, key, str, where), f"{where}.{key}")
+    elif key != "data" and isinstance(source, str | os.PathLike):
+        if not (isinstance(source, str) and source.startswith("data:")):
+            return {"type": kind, "file_path": source}
+        source = from_base64(source, f"{where}.{key}")
+    return {"type": kind, "data": _with_rate(source, part) if kind == "audio" else source}
+
+
+def _with_rate(source: Any, part: Mapping[str, Any]) -> Any:
+    """A bare waveform takes the rate that stands beside it. Any other source has its own."""
+    from ailia_loaders.media.arrays import RATE_KEYS, is_array
+
+    rates = {key: part[key] for key in RATE_KEYS if part.get(key) is not None}
+    is_bare = is_array(source) or (isinstance(source, list) and len(source) != 2)
+    return {"array": source, **rates} if rates and is_bare else source
