@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from .research import record as record
     from .research import save_lora as save_lora
     from .research import save_model as save_model
+    from .research import score as score
     from .research import to_transformers as to_transformers
     from .research import train as train
     from .tools.loop import CallId as CallId
@@ -71,6 +72,7 @@ _EXPORTS = {
         "record",
         "save_lora",
         "save_model",
+        "score",
         "to_transformers",
         "train",
     ],

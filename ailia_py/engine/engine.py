@@ -43,6 +43,8 @@ class Engine:
     `chat_template`: Jinja source, in place of the file's own.
     `chunk`: the most prompt tokens that one step takes.
     `cache_memory`: the KV cache's budget, in bytes or as "4GB"; None follows the free memory.
+    `reuse_exact`: let an exact model reuse prefixes while it has no hook. A hook that does nothing
+    may then change the last bits.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Engine:
         chat_template: str | None = None,
         chunk: int = 512,
         cache_memory: int | str | None = None,
+        reuse_exact: bool = False,
     ) -> None:
         if threads < 0 or chunk < 1:
             raise InvalidInputError("threads must not be negative, and chunk must be positive")
@@ -65,6 +68,7 @@ class Engine:
         self.threads = min(threads, usable_cores()) or default_threads()
         self.parallel = parallel
         self._scheduler = Scheduler(model, n_ctx, parallel, chunk, cache_memory)
+        self._scheduler.reuse_exact = reuse_exact
         self._media = MediaEncoder(prompts=parallel)
         self.n_ctx = self._scheduler.n_ctx
         self.projector = projector
@@ -175,7 +179,7 @@ class Engine:
         constraint: Constraint | None = None,
         stop_ids: Collection[int] | None = None,
         top_logprobs: int | None = None,
-        score_prompt: bool = False,
+        score_prompt: bool | int = False,
     ) -> Generation:
         """Encode the media of `prompt` and queue its reply. Prefill waits for `step`.
 
@@ -184,7 +188,9 @@ class Engine:
         `constraint`: from `chat.constraint`; by default tool calls are held to their schemas.
         `stop_ids`: the tokens that end the reply; by default the file's own.
         `top_logprobs`: record each token's log-probability, and so many of the likeliest.
-        `score_prompt`: do so for the prompt too, in `prompt_logprobs`. No cached prefix is used.
+        `score_prompt`: do so for the prompt too, in `prompt_logprobs`: from its second token on,
+        or from the one with this index, which must follow all media. Only the tokens before can
+        come from the cache.
         """
         sampling = sampling or Sampling()
         self.check(prompt, sampling)
@@ -194,7 +200,9 @@ class Engine:
             raise InvalidInputError(f"max_tokens must not be negative, but is {max_tokens}")
         if top_logprobs is not None and top_logprobs < 0:
             raise InvalidInputError(f"top_logprobs must not be negative, but is {top_logprobs}")
-        if score_prompt and prompt.media:
+        if score_prompt and not 0 < score_prompt < max(2, len(prompt.ids)):
+            raise InvalidInputError(f"score_prompt: the prompt has no token {score_prompt}")
+        if score_prompt and any(i >= score_prompt for m in prompt.media for i in m.positions):
             raise InvalidInputError("a prompt with images or audio cannot be scored")
         if constraint is None and prompt.tools:
             constraint = self.chat.constraint(prompt)

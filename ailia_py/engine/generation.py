@@ -38,13 +38,14 @@ class Generation:
         max_tokens: int | None,
         n_ctx: int,
         top_logprobs: int | None,
-        score_prompt: bool = False,
+        score_prompt: int = 0,
     ) -> None:
         self.prompt = prompt
         self.tokens: list[int] = []  # without the stop token
         self.logprobs: list[Logprobs] = []  # one for each token, if asked for
         self.stop_logprobs: tuple[int, Logprobs] | None = None  # the stop token, and the same
-        self.prompt_logprobs: list[Logprobs] = []  # from its second token on, if it is scored
+        self.prompt_logprobs: list[Logprobs] = []  # for the tokens that are scored
+        self._first_scored = max(1, score_prompt)
         self._to_score = len(prompt.ids) - 1 if score_prompt else 0
         self.finish: Finish | None = "length" if max_tokens == 0 == self._to_score else None
         self.error: AiliaError | None = None
@@ -76,7 +77,7 @@ class Generation:
     @property
     def unscored(self) -> range:
         """The positions in the prompt whose logits are still to be given to `score`."""
-        return range(len(self.prompt_logprobs), self._to_score)
+        return range(self._first_scored - 1 + len(self.prompt_logprobs), self._to_score)
 
     def score(self, logits: Tensor) -> None:
         """Record how likely the prompt's next tokens were, from the first `unscored` rows."""

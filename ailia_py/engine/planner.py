@@ -73,6 +73,8 @@ class Planner:
                 stop = min(room, end)
                 joins = self.queues and index > len(unseen)  # the budget left no row for it
                 budget -= stop - start if end - start > 1 or joins else 0
+            if running.generation.unscored and sum(e.chunk.wanted for e in plan) < _SCORED_ROWS:
+                end -= 1  # its last token is only predicted
             admitting &= stop == end and self.preemptions == preemptions
         return plan
 

@@ -37,6 +37,7 @@ class Scheduler:
         cache_memory: int | str | None = None,
     ) -> None:
         self.model, self.chunk = model, chunk
+        self.reuse_exact = False  # see `Engine`
         memory = None if cache_memory is None else parse_size(cache_memory)
         self._new_cache = partial(PagedCache, model, n_ctx, slots, memory=memory)
         self.planner, self.proposer = Planner(model, chunk), Proposer()
@@ -150,7 +151,8 @@ class Scheduler:
             self._fingerprints = fingerprints
         # A capture holds one device's work.
         may_replay = all(each.fusable for each in found) and not self.cache.is_split
-        self._found = Turn(found[0].hooked, may_replay)
+        hooked = self.model.watcher.fusion().hooked if self.reuse_exact else found[0].hooked
+        self._found = Turn(hooked, may_replay)
         return self._found
 
     def _with_drafts(self, plan: list[Planned], turn: Turn) -> list[Planned]:

@@ -7,6 +7,7 @@ from .inputs import Inputs, MediaSpan, prepare_inputs
 from .lora import LoRALinear, attach_lora, detach_lora, lora_layers
 from .recording import Activations, Pass, record
 from .saving import merge_lora, save_model
+from .scoring import Score, score
 from .training import Example, Training, TrainingResult, label_chats, train
 from .transformers_view import to_transformers
 
@@ -18,6 +19,7 @@ __all__ = [
     "MediaSpan",
     "Pass",
     "Reply",
+    "Score",
     "Training",
     "TrainingResult",
     "attach_lora",
@@ -32,6 +34,7 @@ __all__ = [
     "record",
     "save_lora",
     "save_model",
+    "score",
     "to_transformers",
     "train",
 ]

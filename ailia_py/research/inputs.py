@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from ailia_py.errors import InvalidInputError
 from ailia_py.models import Decoder
 from ailia_py.projectors import Projector
 
-__all__ = ["Inputs", "MediaSpan", "PromptSource", "build_prompt", "prepare_inputs"]
+__all__ = ["Inputs", "MediaSpan", "PromptSource", "build_prompt", "ids_of", "prepare_inputs"]
 
 # Text or ids to continue, or messages: `Message`s, or dictionaries in ailia's or OpenAI's form.
 PromptSource: TypeAlias = str | Tensor | Sequence[Any]
@@ -57,25 +58,34 @@ def prepare_inputs(
     return Inputs(ids, embeddings, [span for _, span in encoded])
 
 
+def ids_of(source: object) -> list[int] | None:
+    """One sequence's tokens, from a list, an array or a tensor. None if it is something else."""
+    if isinstance(source, np.ndarray) and source.dtype.kind in "iuf" and source.size:
+        source = torch.tensor(source.tolist())
+    if isinstance(source, Tensor):
+        row = source.squeeze(0) if source.ndim == 2 else source
+        if row.ndim != 1 or row.is_floating_point():
+            raise InvalidInputError(
+                f"ids must be integers shaped [tokens] or [1, tokens], not {source.dtype} "
+                f"{list(source.shape)}; a batch is a list of those, without padding"
+            )
+        source = row.tolist()
+    if isinstance(source, Mapping) or not isinstance(source, Collection):
+        return None
+    return list(map(int, source)) if all(isinstance(each, Integral) for each in source) else None
+
+
 def build_prompt(
     engine: Engine, source: PromptSource, tools: Sequence[Any], thinking: bool
 ) -> Prompt:
-    if isinstance(source, Tensor):
-        source = source.squeeze(0) if source.ndim == 2 else source
-        if source.ndim != 1 or source.is_floating_point():
-            raise InvalidInputError(
-                f"ids must be integers shaped [tokens] or [1, tokens], "
-                f"not {source.dtype} {list(source.shape)}"
-            )
-        source = source.tolist()
+    if (raw := source if isinstance(source, str) else ids_of(source)) is not None:
+        if tools or thinking:
+            raise InvalidInputError("tools and thinking need messages, not a text or ids")
+        return engine.chat.raw_prompt(raw, add_bos=isinstance(raw, str))
     if isinstance(source, Mapping) or not isinstance(source, Collection):
         raise InvalidInputError(
             f"a prompt is a text, ids or a list of messages, not a {type(source).__name__}"
         )
-    if isinstance(source, str) or all(isinstance(each, Integral) for each in source):
-        if tools or thinking:
-            raise InvalidInputError("tools and thinking need messages, not a text or ids")
-        return engine.chat.raw_prompt(source, add_bos=isinstance(source, str))
     messages: list[Any] = list(source)
     if not all(isinstance(each, Message) for each in messages):
         # An earlier reply's message may stand among dictionaries.

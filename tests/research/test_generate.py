@@ -68,7 +68,7 @@ def test_a_tiled_image_has_a_piece_for_each_tile(media_messages):
         (torch.ones(3), {}, "integers"),
         (MESSAGES[0], {}, "list of messages"),
         (None, {}, "list of messages"),
-        (["Hello"], {}, "must be an object"),
+        ([*MESSAGES, "Hello"], {}, "must be an object"),
         ("Hello", {"thinking": True}, "need messages"),
     ],
 )

@@ -113,6 +113,11 @@ class Tokenizer:
         pattern = self._marker_pattern if special else self._printed_marker_pattern
         return self._encode_pieces(self._cut_added(_checked(text), pattern))
 
+    def encode_after(self, token: int, text: str) -> list[int]:
+        """`encode` for a text that goes on after `token`: only a marker begins a new one."""
+        pieces = self._cut_added(_checked(text), self._marker_pattern)
+        return self._encode_pieces([token, *pieces])[1:]
+
     def encode_segments(self, segments: Iterable[tuple[str, bool]]) -> list[int]:
         """Encodes (text, parse_special) runs as one text.
 
@@ -181,7 +186,7 @@ class Tokenizer:
             text = text.lstrip() if before in self._rstrip_ids else text
             text = text.rstrip() if after in self._vocabulary.lstrip else text
             # A marker begins a new text, and a word does not.
-            prefix = self._space_prefix and before not in self._word_ids
+            prefix = self._space_prefix and (before == -1 or before in self.marker_ids)
             for piece in self._cut(self.normalize(text), self._blank_pattern):
                 yield from self._respell(piece, prefix) if isinstance(piece, str) else [piece]
 
