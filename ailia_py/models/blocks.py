@@ -221,7 +221,7 @@ def attention(
         cache = step.cache[layer.cache_layer]
         if own:
             reference.store(own[0][0], own[1][0], cache, step.places)
-        tracked = queries.requires_grad or (
+        tracked = any(x.requires_grad for x in (queries, *own)) or (
             sinks is not None and sinks.requires_grad and torch.is_grad_enabled()
         )
         attend = reference.cached_attention if tracked or context.exact else ops.cached_attention

@@ -147,6 +147,16 @@ def test_the_cache_keeps_the_edited_key(exact, ids):
     assert torch.equal(cache.layers[1].keys[:1, :, :14].transpose(1, 2).float(), keys)
 
 
+def test_a_key_s_edit_has_the_same_gradient_with_a_cache(ids):
+    model, factor = load(), torch.ones((), requires_grad=True)
+    model.blk[1].attn_k_rotated.register_forward_hook(lambda _, __, x: x * factor)
+    whole, cached = (
+        torch.autograd.grad(logits.square().mean(), factor)[0]
+        for logits in (model(ids), in_chunks(model, ids, 14))
+    )
+    assert error(cached, whole) < 1e-3
+
+
 def test_an_edit_acts_while_generating(ids):
     model = load()
     before = ailia_py.generate(model, ids, max_tokens=4).ids
