@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from ailia_py.chat.json_input import field
@@ -9,6 +10,9 @@ from ailia_py.chat.openai_parts import from_base64
 from ailia_py.errors import InvalidInputError
 
 __all__ = ["from_transformers_part"]
+
+_OWN_KEYS = ("file_path", "data")
+_OTHER_KEYS = ("path", "url", "base64")
 
 
 def from_transformers_part(part: Mapping[str, Any], where: str) -> Mapping[str, Any]:
@@ -18,10 +22,11 @@ def from_transformers_part(part: Mapping[str, Any], where: str) -> Mapping[str, 
     """
     if not isinstance(kind := part.get("type"), str) or kind not in ("image", "audio"):
         return part
-    names = "file_path", "data", kind, "path", "url", "base64"
-    if len(keys := [key for key in names if part.get(key) is not None]) != 1:
+    given = [key for key in (*_OWN_KEYS, kind, *_OTHER_KEYS) if part.get(key) is not None]
+    # Beside ailia's own keys, others have always been ignored.
+    if len(keys := [key for key in given if key in _OWN_KEYS] or given) != 1:
         raise InvalidInputError(
-            f"{where} needs exactly one of file_path and data, or of {', '.join(names[2:])}; "
+            f"{where} needs exactly one of file_path and data, or of {kind}, path, url and base64; "
             f"it has {' and '.join(keys) or 'none'}"
         )
     [key], source = keys, part[keys[0]]
@@ -43,5 +48,8 @@ def _with_rate(source: Any, part: Mapping[str, Any]) -> Any:
     from ailia_loaders.media.arrays import RATE_KEYS, is_array
 
     rates = {key: part[key] for key in RATE_KEYS if part.get(key) is not None}
-    is_bare = is_array(source) or (isinstance(source, list) and len(source) != 2)
+    if isinstance(source, list):  # samples, channels, or a waveform and its rate
+        is_bare = len(source) != 2 or not any(isinstance(each, Real) for each in source)
+    else:
+        is_bare = is_array(source)
     return {"array": source, **rates} if rates and is_bare else source
