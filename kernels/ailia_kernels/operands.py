@@ -1,9 +1,11 @@
 """What the operations take, besides plain tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+import torch
+import torch.nn.functional as F
 from gguf import GGMLQuantizationType
 from torch import Tensor
 
@@ -85,6 +87,63 @@ class ExpertStacks(NamedTuple):
         if x.shape != (len(routing.chosen), width) or routing.chosen.shape != routing.shares.shape:
             got = ", ".join(str(list(each.shape)) for each in (x, *routing))
             raise ValueError(f"experts that take {width} inputs got rows and a routing of {got}")
+
+
+class LowRank(NamedTuple):
+    """An adapter's change to a linear layer's product: `scale * x @ a.T @ b.T`."""
+
+    a: Tensor  # [rank, in]
+    b: Tensor  # [out, rank]
+    scale: Tensor  # one number
+
+    def padded(self, device: torch.device) -> "LowRank":
+        """A float32 copy on `device`, with zeros up to a rank that 16 divides."""
+        a, b, scale = (each.detach().to(device, torch.float32) for each in self)
+        extra = -len(a) % 16
+        a, b = F.pad(a, (0, 0, 0, extra)).contiguous(), F.pad(b, (0, extra)).contiguous()
+        return LowRank(a, b, scale.clone())
+
+
+class LowRankTable:
+    """One layer's `LowRank.padded` in each of several adapters, by number. Number 0 is none.
+
+    Nothing is stacked, so ranks may differ at no cost. As with pages, a kernel finds an adapter's
+    factors by their distances from those of one of them, `widest`.
+    """
+
+    def __init__(self, members: Sequence[LowRank | None]) -> None:
+        self.members = members
+        self.widest = origin = max(filter(None, members), key=lambda each: len(each.a))
+        rows = [[0, 0, 0, 0] for _ in members]
+        for row, each in zip(rows, members, strict=True):
+            if each is not None:
+                pairs = (each.a, origin.a), (each.b, origin.b)
+                row[:2] = ((own.data_ptr() - first.data_ptr()) // 4 for own, first in pairs)
+                row[2] = len(each.a)
+                if row[0] % 16 or row[1] % 16 or row[2] % 16 or members[0] is not None:
+                    raise ValueError("a table takes None, and then results of LowRank.padded")
+        # int64 [adapters, 4]: the distances of `a` and `b` in elements, the rank, the scale's bits.
+        self.entries = torch.tensor(rows, device=origin.a.device)
+        scales = [(origin if each is None else each).scale.reshape(()) for each in members]
+        self.entries[:, 3] = torch.stack(scales).view(torch.int32)
+
+
+def check_low_rank(
+    products: Sequence[Tensor],
+    x: Tensor,
+    changes: Sequence[LowRank | LowRankTable],
+    numbers: Tensor | None,
+) -> None:
+    """Raise ValueError unless these operands of `add_low_rank` agree: kernels check no address."""
+    for product, change in zip(products, changes, strict=True):
+        is_table = isinstance(change, LowRankTable)
+        a, b, scale = change.widest if isinstance(change, LowRankTable) else change
+        if is_table != (numbers is not None) or (numbers is not None and len(numbers) != len(x)):
+            raise ValueError("tables of adapters, and only they, need a number for each row")
+        shapes = x.shape[1:], product.shape, b.shape[1:], scale.numel()
+        if shapes != (a.shape[1:], (len(x), len(b)), a.shape[:1], 1):
+            got = ", ".join(str(list(each.shape)) for each in (a, b, scale))
+            raise ValueError(f"factors and a scale of {got} do not fit a layer's {shapes[:2]}")
 
 
 class Norm(NamedTuple):

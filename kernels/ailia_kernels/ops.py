@@ -3,7 +3,8 @@
 `reference.py` documents their arguments, and runs whatever a device has no kernel for.
 
     matmul (mul_mat)           project, linear; capped_project for the LM head
-    gated MLP (SwiGLU, GeGLU)  gated_project, gate_values
+    gated MLP (SwiGLU, GeGLU)  gated_project, gate_values; apply_gate after the matmuls
+    LoRA (shrink, expand)      add_low_rank
     experts (mul_mat_id)       route, mix_experts
     embedding (get_rows)       lookup
     RMSNorm                    rms_norm; add_norm with the residual; project_and_add after a matmul
@@ -82,6 +83,8 @@ rms_norm = _dispatch(reference.rms_norm)
 project = _dispatch(reference.project)
 gated_project = _dispatch(reference.gated_project)
 gate_values = _dispatch(reference.gate_values)
+apply_gate = _dispatch(reference.apply_gate)  # it may overwrite the gates
+add_low_rank = _dispatch(reference.add_low_rank)
 capped_project = _dispatch(reference.capped_project)
 route = _dispatch(reference.route)
 mix_experts = _dispatch(reference.mix_experts)

@@ -19,6 +19,8 @@ from .operands import (
     ExpertStacks,
     LayerCache,
     LayerKV,
+    LowRank,
+    LowRankTable,
     Norm,
     Packed,
     Rotation,
@@ -173,6 +175,29 @@ def gate_values(x: Tensor, gate: Weight, values: Tensor, activation: Activation)
 def capped_project(x: Tensor, weight: Weight, cap: float) -> Tensor:
     """The output head: float32 logits."""
     return soft_cap(_linear(x, weight).float(), cap)
+
+
+def add_low_rank(
+    products: Sequence[Tensor],
+    x: Tensor,
+    changes: Sequence[LowRank | LowRankTable],
+    numbers: Tensor | None = None,
+    norm: Norm | None = None,
+) -> Sequence[Tensor]:
+    """Add to each of `products` of the normalized `x`, in place, what its adapter changes.
+
+    With tables, `numbers` (int64 [tokens]) says which adapter each row takes.
+    """
+    x = rms_norm(x, norm)
+    for product, change in zip(products, changes, strict=True):
+        members = change.members if isinstance(change, LowRankTable) else [change]
+        for number, member in enumerate(members):
+            if member is not None:
+                a, b, scale = member
+                added = F.linear(F.linear(x.to(a.dtype), a) * scale, b)
+                added = added if numbers is None else added.where(numbers[:, None] == number, 0)
+                product.add_(added)
+    return products
 
 
 def route(scores: Tensor, used: int, factor: float = 1, scales: Tensor | None = None) -> Routing:

@@ -18,6 +18,8 @@ from .operands import (
     LayerCache,
     LayerKV,
     LayerPages,
+    LowRank,
+    LowRankTable,
     Norm,
     Packed,
     Rotation,
@@ -111,6 +113,15 @@ class Operands:
         gate, up = (self.stack(type, count, hidden, width, terms) for type in types[:2])
         return ExpertStacks(gate, up, self.stack(types[2], count, width, hidden, terms), activation)
 
+    def low_rank(self, rank: int, rows: int, columns: int) -> LowRank:
+        a, b = self.floats(rank, columns) / columns**0.5, self.floats(rows, rank) / rank**0.5
+        return LowRank(a, b, 2 + self.floats(1)[0].tanh())
+
+    def low_ranks(self, ranks: list[int], rows: int, columns: int) -> LowRankTable:
+        """Adapters 1, 2 and so on have these `ranks`. One with 0 leaves the layer alone."""
+        members = [self.low_rank(rank, rows, columns) if rank else None for rank in [0, *ranks]]
+        return LowRankTable([each and each.padded(torch.device("cpu")) for each in members])
+
     def cache(self, lengths: list[int], key_heads: int, size: int) -> LayerCache:
         """Slots of these lengths, with NaNs beyond them."""
         shape = (len(lengths), key_heads, max(lengths) + 3, size)
@@ -133,6 +144,8 @@ def moved(operands: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Packed):
             return replace(leaf, data=move(leaf.data))
+        if isinstance(leaf, LowRankTable):
+            return LowRankTable([each and each.padded(device) for each in leaf.members])
         return leaf.to(device, copy=True) if isinstance(leaf, Tensor) else leaf
 
     return tree_map(move, operands)
@@ -180,7 +193,7 @@ def _error(found: Tensor, wanted: Tensor) -> float:
 
 def checks(device: torch.device) -> Iterator[Check]:
     """Operands are made as the checks are asked for, so that few exist at one time."""
-    kinds = _products, _rows, _heads, _recurrent
+    kinds = _products, _adapters, _rows, _heads, _recurrent
     for operation, case, tolerance, arguments in (
         each for cases in kinds for each in cases(Operands(), device)
     ):
@@ -224,6 +237,28 @@ def _products(make: Operands, device: torch.device) -> Cases:
         residual = make.floats(len(x), _WIDTH)
         yield "project_and_add", case, tolerance, (residual, x, down, norm, scale)
         yield "project", f"inputs beyond float16, {case}", tolerance, (1e6 * x, [down])
+
+
+def _adapters(make: Operands, device: torch.device) -> Cases:
+    norm, sizes = make.norm(_WIDTH), (2048, 256, 256)
+    one = [make.low_rank(rank, rows, _WIDTH) for rank, rows in zip((16, 8, 20), sizes, strict=True)]
+    several = [make.low_ranks(ranks, 256, _WIDTH) for ranks in ([16, 40, 0], [0, 8, 16])]
+    for tokens in _TOKENS:
+        x, products = make.floats(tokens, _WIDTH), [make.floats(tokens, rows) for rows in sizes]
+        yield (
+            "add_low_rank",
+            f"norm, Q, K and V, {tokens} tokens",
+            EXACT,
+            (products, x, one, None, norm),
+        )
+        numbers = (torch.arange(tokens) * 2 // 3 + 2) % 4
+        yield (
+            "add_low_rank",
+            f"3 adapters, {tokens} tokens",
+            EXACT,
+            (products[1:], x, several, numbers),
+        )
+        yield "apply_gate", f"{tokens} tokens", EXACT, (*make.floats(2, tokens, _MLP), "gelu")
 
 
 def _rows(make: Operands, device: torch.device) -> Cases:

@@ -10,6 +10,7 @@ import ptx
 from ailia_kernels import ops
 from ailia_kernels.selfcheck import EXACT, ROUNDED, Operands, compare
 from ptx import doctor
+from support.low_rank import ragged_case
 from support.recurrence import conv_error, delta_error
 
 pytestmark = ptx.needs_compiler
@@ -82,3 +83,13 @@ def test_ptx_recurrent_kernels(runs, padding):
         assert conv_error(ops.causal_conv, runs, padding, 4, 600) < 1e-5
         assert delta_error(ops.delta_rule, runs, padding, 128, alike=False) < 1e-5
     assert card.launches.total() >= 2
+
+
+@SLOW
+@pytest.mark.parametrize("several", [False, True])
+@pytest.mark.parametrize("tokens", [3, 37])
+def test_ptx_adapters_of_ragged_sizes(tokens, several):
+    with ptx.card() as card:
+        case = ragged_case(tokens, 2200, [70, 1, 130, 20], [1, 19, 16], several)
+        assert compare("add_low_rank", case, CPU) < 1e-5
+    assert card.launches == {"lora_shrink_kernel": 2, "lora_expand_kernel": 2}

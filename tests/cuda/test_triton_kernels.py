@@ -30,6 +30,7 @@ from ailia_py import load_model
 from ailia_py.chat import Prompt
 from ailia_py.engine import Engine, Sampling
 from support.interpreter import interpret, use_backend
+from support.low_rank import ragged_case
 from support.recurrence import conv_error, delta_error
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -410,3 +411,10 @@ def test_triton_convolution(runs, padding, taps):
 def test_triton_delta_rule(runs, padding, size, alike, monkeypatch):
     monkeypatch.setattr(recurrence, "_MOST_SIDE_BY_SIDE", 2)
     assert delta_error(ops.delta_rule, runs, padding, size, alike, DEVICE) < 1e-5
+
+
+@pytest.mark.parametrize(("tokens", "several"), [(2, False), (33, True)])
+def test_adapters(tokens, several):
+    case = ragged_case(tokens, 40, [70, 5], [3, 17] if several else [3], several)
+    assert error("add_low_rank", *case) < 1e-5
+    assert error("apply_gate", *Operands().floats(2, tokens, 20), "silu") < 1e-5

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from ailia_kernels import cuda, ops, reference, targets
 from ailia_kernels.cuda import arrivals
-from ailia_kernels.operands import LayerPages
+from ailia_kernels.operands import LayerPages, LowRankTable
 
 from . import graphs, native
 from .program import Fault, Program
@@ -73,6 +73,7 @@ class Card:
         self.capability, self.edit = capability, edit
         self.launches, self.graphs = Counter(), graphs.Graphs()
         self.pages = WeakTensorKeyDictionary()  # by a paged layer's keys, and by its values
+        self.factors = WeakTensorKeyDictionary()  # what a table's widest factor stands for
         self._programs = set()
 
     def ran(self, opcode):
@@ -90,7 +91,8 @@ class Card:
         numbers = [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in passed]
         paged = [(_extent(x), x.itemsize, self.pages[x]) for x in tensors if x in self.pages]
         program = _program(self.edit(ptx) if self.edit else ptx, shared)
-        run = partial(self._run, program, grid, numbers, list(map(_extent, tensors)), paged)
+        ranges = [each for x in tensors for each in self.factors.get(x) or [_extent(x)]]
+        run = partial(self._run, program, grid, numbers, ranges, paged)
         self.graphs.submit(run, tensors)
 
     def _run(self, program, grid, numbers, ranges, paged):
@@ -114,6 +116,11 @@ def card(capability=89, edit=None):
         initialize(layer, *arguments, **options)
         card.pages[layer.keys] = card.pages[layer.values] = layer.pages
 
+    def note_adapters(table, members, initialize=LowRankTable.__init__):
+        initialize(table, members)
+        for side in (0, 1):
+            card.factors[table.widest[side]] = [_extent(each[side]) for each in members if each]
+
     def implementation(name, device_type):
         return getattr(cuda, name, None) or getattr(reference, name)
 
@@ -125,6 +132,7 @@ def card(capability=89, edit=None):
         patch.setattr(targets, "of", lambda device: targets.Target(capability))
         patch.setattr(ops, "_implementation", implementation)
         patch.setattr(LayerPages, "__init__", note_pages)
+        patch.setattr(LowRankTable, "__init__", note_adapters)
         patch.setattr(torch.Tensor, "new_empty", new_empty)
         # A fault leaves the kernels' counters above zero, so each card has its own.
         patch.setattr(arrivals, "_zeros", cache(arrivals._zeros.__wrapped__))

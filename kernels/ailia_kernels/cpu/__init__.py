@@ -4,12 +4,15 @@ from .experts import mix_experts, route
 from .graph import capture
 from .heads import cached_attention, rotate_and_store
 from .isa import fast_bfloat16
-from .matmul import capped_project, gate_values, gated_project, project
+from .low_rank import add_low_rank
+from .matmul import apply_gate, capped_project, gate_values, gated_project, project
 from .recurrence import causal_conv, delta_rule
 from .rows import add_norm, lookup, rms_norm, tile
 
 __all__ = [
+    "add_low_rank",
     "add_norm",
+    "apply_gate",
     "cached_attention",
     "capped_project",
     "capture",

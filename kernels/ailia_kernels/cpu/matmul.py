@@ -89,7 +89,8 @@ def project(x: Tensor, weights: Sequence[Weight], norm: Norm | None = None) -> l
     return [products.pop(0) if isinstance(w, Packed) else _dense_matmul(x, w) for w in weights]
 
 
-def _gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+def apply_gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    """`activation(gates) * values`, which may overwrite `gates`."""
     if not (vectorizable(gates, values) and gates.shape == values.shape):
         return reference.apply_gate(gates, values, activation)
     gates, vectors = gates.contiguous(), gates.numel() // LANES
@@ -103,12 +104,12 @@ def gated_project(
 ) -> Tensor:
     """A gated MLP's first half (SwiGLU, GeGLU): `activation(x @ gate.T) * (x @ up.T)`."""
     gates, values = project(x, [gate, up], norm)
-    return _gate(gates, values, activation)
+    return apply_gate(gates, values, activation)
 
 
 def gate_values(x: Tensor, gate: Weight, values: Tensor, activation: Activation) -> Tensor:
     """`activation(x @ gate.T) * values`, as in Gemma 4's per-layer inputs."""
-    return _gate(project(x, [gate])[0], values, activation)
+    return apply_gate(project(x, [gate])[0], values, activation)
 
 
 def capped_project(x: Tensor, weight: Weight, cap: float) -> Tensor:

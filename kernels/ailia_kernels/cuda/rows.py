@@ -1,4 +1,4 @@
-"""Operations on whole rows: table look-up, and the norm with its residual."""
+"""Operations on whole rows: table look-up, the norm with its residual, and gating."""
 
 import torch
 import triton
@@ -7,14 +7,16 @@ from torch import Tensor
 
 from .. import reference
 from ..formats import FORMATS
-from ..operands import Norm, Packed
+from ..operands import Activation, Norm, Packed
 from .descriptions import grids_for
+from .functions import gate
 from .graph import forbid_capture
 from .launch import aligned, blocks, launch, norm_arguments, power_of_two
 from .overlap import await_inputs, prefetch
 from .unpack import SPAN, read_span
 
 _NORM_ELEMENTS = 1024  # a program takes several rows where they are shorter than this
+_GATED_ELEMENTS = 512
 
 
 @triton.jit(do_not_specialize=["ids", "rows"])
@@ -126,3 +128,24 @@ def add_norm(
     if x.dtype == torch.float64 or (scale is not None and scale.numel() != 1):
         return reference.add_norm(residual, x, norm, scale)
     return normalize(x, norm, torch.promote_types(residual.dtype, x.dtype), residual, scale)
+
+
+@triton.jit
+def gate_kernel(
+    out, gates, values, count,
+    ACTIVATION: tl.constexpr, ELEMENTS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    first = tl.load(gates + at, at < count, 0).to(tl.float32)
+    second = tl.load(values + at, at < count, 0).to(tl.float32)
+    tl.store(out + at, gate(first, second, ACTIVATION), at < count)
+
+
+def apply_gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    if gates.dtype == torch.float64 or (gates.shape, gates.dtype) != (values.shape, values.dtype):
+        return reference.apply_gate(gates, values, activation)
+    output, count = gates.new_empty(gates.shape), gates.numel()
+    arguments = aligned(gates), aligned(values), count, activation, _GATED_ELEMENTS
+    launch(gate_kernel, (blocks(count, _GATED_ELEMENTS),), output, *arguments)
+    return output
