@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .research import load_lora as load_lora
     from .research import merge_lora as merge_lora
     from .research import prepare_inputs as prepare_inputs
+    from .research import read_lora as read_lora
     from .research import record as record
     from .research import save_lora as save_lora
     from .research import save_model as save_model
@@ -69,6 +70,7 @@ _EXPORTS = {
         "load_lora",
         "merge_lora",
         "prepare_inputs",
+        "read_lora",
         "record",
         "save_lora",
         "save_model",

@@ -1,5 +1,7 @@
 """`ailia-py serve`: the HTTP server."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +15,7 @@ from .options import ModelOptions, local_path, with_model_options
 from .terminal import note
 
 if TYPE_CHECKING:
+    from ailia_py.engine import Engine
     from ailia_py.server import Service
 
 __all__ = ["Parallel", "Seed", "command", "open_service", "served_name"]
@@ -24,7 +27,7 @@ Seed = Annotated[
 ]
 
 
-@with_model_options(without=["seed"], needs_model=False)
+@with_model_options(without=["seed", "lora"], needs_model=False)
 def command(
     options: ModelOptions,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
@@ -52,10 +55,20 @@ def command(
     alias: Annotated[
         str | None, Option("--alias", "-a", metavar="NAME", help="The model's name for clients.")
     ] = None,
+    lora: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]PATH",
+            help="A LoRA adapter, for every request. With a NAME it is served as that model; "
+            "repeat it for more.",
+            rich_help_panel="Model",
+        ),
+    ] = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients. Sampling options are their defaults."""
     if not (options.model or script):
         raise BadParameter("give a model, or a script", param_hint="'--model' or '--script'")
+    attached, named = _read_adapters(lora or [], alias or served_name(options.model))
     from ailia_py.server.web import Server, listen
     from ailia_py.server.web.origins import origin_pattern
 
@@ -66,7 +79,8 @@ def command(
         if script:
             service = _scripted_service(local_path(script), options, parallel, strict)
         else:
-            service = open_service(replace(options, seed=seed), parallel, strict)
+            service = open_service(replace(options, seed=seed, lora=attached), parallel, strict)
+            _add_adapters(service.engine, named)
         service.name = alias or service.name
         if service.engine.model.device.type == "cuda":
             note("Preparing the GPU. The first time, its kernels are compiled.")
@@ -88,6 +102,31 @@ def open_service(options: ModelOptions, parallel: int, strict: bool = True) -> "
     engine = options.engine(parallel, find_projector=True)
     name, options = served_name(options.model), with_file_sampling(options, engine.model)
     return Service(engine, name, options.sampling(), options.thinking, strict)
+
+
+def _read_adapters(given: Sequence[str], model_name: str) -> tuple[str | None, dict[str, Path]]:
+    """The `--lora` that has no name, and the others by name. A path that exists may have a `=`."""
+    attached, named = None, dict[str, Path]()
+    for each in given:
+        name, equals, path = each.partition("=")
+        if not equals or os.path.lexists(local_path(each)):
+            if attached is not None:
+                raise InvalidInputError("only one --lora can have no name; write NAME=PATH")
+            attached = each
+        elif not (name and path):
+            raise InvalidInputError(f"--lora takes PATH or NAME=PATH, not {each!r}")
+        elif name in named or name == model_name:
+            raise InvalidInputError(f"two models would be named {name!r}; rename that --lora")
+        else:
+            named[name] = local_path(path)
+    return attached, named
+
+
+def _add_adapters(engine: "Engine", named: dict[str, Path]) -> None:
+    for name, path in named.items():
+        from ailia_py.research import read_lora
+
+        engine.add_adapter(name, read_lora(engine.model, path))
 
 
 def _scripted_service(path: Path, options: ModelOptions, parallel: int, strict: bool) -> "Service":

@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ from ailia_loaders.hub.sources import resolve_assistant
 from ailia_py.chat import MEDIA_ID, ChatFormat, Constraint, Message, Prompt, Tool
 from ailia_py.errors import ContextFullError, InvalidInputError, StateError
 from ailia_py.models import Decoder
+from ailia_py.models.adapted import Factors
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.qwen35 import Qwen35
 from ailia_py.models.qwen35_assistant import Qwen35Assistant
@@ -110,6 +111,29 @@ class Engine:
                 )
             self._scheduler.proposer = Drafter(assistant.eval(), n_draft)
 
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names that a reply may give as its `adapter`."""
+        return self._scheduler.adapters.names
+
+    def add_adapter(self, name: str, adapter: Mapping[str, Factors | torch.Tensor]) -> None:
+        """Let replies choose a copy of `adapter`, from `ailia_py.read_lora`, by this `name`.
+
+        The model is not changed. An adapter that is attached to it acts on every reply as well.
+        """
+        with self._computing():
+            self._scheduler.adapters.add(name, adapter)
+            self._scheduler.runner.forget_replays()
+
+    def remove_adapter(self, name: str) -> None:
+        """Free the adapter of this `name`, which no reply may be using, and empty the cache."""
+        with self._computing():
+            number = self._scheduler.adapters.number(name or "")
+            if any(each.adapter_number == number for each in (*self.running, *self.waiting)):
+                raise StateError(f"a reply is using the adapter {name!r}; finish or cancel it")
+            self._scheduler.clear()  # the next adapter takes its number
+            self._scheduler.adapters.remove(name)
+
     def prompt(
         self,
         messages: Sequence[Message],
@@ -152,6 +176,7 @@ class Engine:
         skip_special_tokens: bool = True,
         constraint: Constraint | None = None,
         top_logprobs: int | None = None,
+        adapter: str | None = None,
     ) -> Reply:
         """`submit`, read as text, thoughts and tool calls. Reading steps the engine.
 
@@ -167,6 +192,7 @@ class Engine:
             max_tokens=max_tokens,
             constraint=constraint,
             top_logprobs=top_logprobs,
+            adapter=adapter,
         )
         return Reply(self, generation, stops, skip_special_tokens)
 
@@ -180,6 +206,7 @@ class Engine:
         stop_ids: Collection[int] | None = None,
         top_logprobs: int | None = None,
         score_prompt: bool | int = False,
+        adapter: str | None = None,
     ) -> Generation:
         """Encode the media of `prompt` and queue its reply. Prefill waits for `step`.
 
@@ -191,6 +218,7 @@ class Engine:
         `score_prompt`: do so for the prompt too, in `prompt_logprobs`: from its second token on,
         or from the one with this index, which must follow all media. Only the tokens before can
         come from the cache.
+        `adapter`: a name from `add_adapter`. Replies with different ones share a step.
         """
         sampling = sampling or Sampling()
         self.check(prompt, sampling)
@@ -208,6 +236,7 @@ class Engine:
             constraint = self.chat.constraint(prompt)
         stop_ids = self.model.tokenizer.stop_ids if stop_ids is None else stop_ids
         with self._computing():
+            number = self._scheduler.adapters.number(adapter)
             generation = Generation(
                 prompt,
                 self._media.encode(prompt, self.projector),
@@ -219,6 +248,7 @@ class Engine:
                 top_logprobs,
                 score_prompt,
             )
+            generation.adapter_number = number
             self._scheduler.waiting.append(generation)
         return generation
 

@@ -53,6 +53,7 @@ class Generation:
         self.drafted = self.accepted = 0
 
         self.sampler = sampler
+        self.adapter_number = 0  # see `NamedAdapters`
         self.hidden: Tensor | None = None  # at the position before the newest token
         # The whole sequence, where a negative number stands for one media item's content.
         self.sequence = list(prompt.ids)

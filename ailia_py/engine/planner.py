@@ -167,7 +167,9 @@ class Planner:
         # Tokens whose logits are needed always run: the last, and those still to be scored.
         known = tokens[: generation.unscored.start if generation.unscored else -1]
         prefix = self.cache.prefixes.find(
-            [] if hooked else known, lambda cut: self._around_image(tokens, cut)[0]
+            [] if hooked else known,
+            lambda cut: self._around_image(tokens, cut)[0],
+            generation.adapter_number,
         )
         if self.running and not self.cache.has_room(prefix, len(tokens)):
             return False

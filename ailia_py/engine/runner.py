@@ -1,17 +1,20 @@
 """Runs a flat batch of tokens through the model, replaying a captured step where it can."""
 
-from collections.abc import Callable, Hashable, Sequence
-from itertools import product, takewhile
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import product, repeat, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ailia_kernels import ops, reference
 from ailia_py.models import Decoder
+from ailia_py.models.chosen_adapters import ChosenAdapters
 from ailia_py.models.qwen35_assistant import Qwen35Assistant
 
+from .adapters import NamedAdapters
 from .cache import SlotCache
 from .transfer import send, staged
 
@@ -20,6 +23,7 @@ __all__ = ["MOST_REPLAYED_TOKENS", "Chunk", "Pick", "Runner", "padded"]
 Result = TypeVar("Result")
 
 MOST_REPLAYED_TOKENS = reference.MOST_CAPTURED  # the largest decode step that the CPU captures
+_MOST_MIXES = 8  # of costly adapters, each of which has captured steps of its own
 
 
 class Chunk(NamedTuple):
@@ -48,6 +52,7 @@ class Runner:
     """A `follower` is an assistant with a cache of its own, which each step extends too.
 
     `queues` says that the device computes while Python goes on, so that reading from it costs.
+    `adapters` are those that the cache's slots name by number.
     """
 
     def __init__(
@@ -56,14 +61,17 @@ class Runner:
         cache: SlotCache,
         follower: Qwen35Assistant | None = None,
         queues: bool = False,
+        adapters: NamedAdapters | None = None,
     ) -> None:
         self.model, self.cache, self.follower, self.queues = model, cache, follower, queues
+        self._adapters = adapters or NamedAdapters(model)
+        self._mixes: dict[frozenset[int], None] = {}  # the last used comes last
         self.picked: Any = None  # what the last step's `Pick` gave, with rows for the padding too
         self._padding = np.array([0, *cache.padding], np.int64)[:, None]
         # Then `cache.rows` are a slot, a position and a length, which NumPy makes far faster.
         self._has_only_places = not (cache.positions or cache.recurrent.layers)
         self._on_gpu = cache.device.type == "cuda"
-        self._replays: dict[Hashable, tuple[list[Tensor], Callable[[], Any]]] = {}
+        self._replays: dict[tuple[Any, ...], tuple[list[Tensor], Callable[[], Any]]] = {}
 
     def forget_replays(self) -> None:
         """They hold the addresses of the weights and of the cache."""
@@ -107,7 +115,8 @@ class Runner:
         table, kept = self._table(chunks, size), None
         if len(wanted) < count:
             kept = torch.from_numpy(padded(np.array(wanted, np.int64), outputs))
-        logits, hidden = self._step(table, kept, pick, bool(shape), media)
+        table, costly = self._with_adapters(table, [(c.slot, len(c.ids)) for c in chunks])
+        logits, hidden = self._step(table, kept, pick, bool(shape), media, costly)
         for chunk in chunks:
             self.cache.lengths[chunk.slot] += len(chunk.ids)
         return logits[: len(wanted)], None if hidden is None else hidden[: len(wanted)]
@@ -119,9 +128,11 @@ class Runner:
         """
         count = len(slots)
         size, _ = self.captured_shape(count, count) or (count, count)
-        table = send(torch.from_numpy(self._decoding_table(slots, size)), tokens.device)
+        table = torch.from_numpy(self._decoding_table(slots, size))
+        table, costly = self._with_adapters(table, zip(slots, repeat(1)))
+        table = send(table, tokens.device)
         torch.clamp(tokens, min=0, out=table[0, :count])
-        return self._step(table, None, pick)[0][:count]
+        return self._step(table, None, pick, costly=costly)[0][:count]
 
     def warm_up(self, chunk: int, mixed: int, pick: Pick | None = None) -> Tensor | None:
         """Capture the steps of decoding replies, of a `chunk` of prompts, and of both.
@@ -143,9 +154,39 @@ class Runner:
         hidden = None
         for (size, outputs), keeps in sorted(shapes, reverse=True):  # the rest reuse their memory
             kept = torch.zeros(outputs, dtype=torch.long) if keeps else None
-            _, found = self._step(self._table([], size), kept, pick if outputs else None)
+            found = self._capture(size, kept, pick if outputs else None)
             hidden = found if outputs else hidden
         return hidden
+
+    def _capture(self, size: int, wanted: Tensor | None, pick: Pick | None) -> Tensor | None:
+        """A step of padding, also in the form that it has with adapters. Gives hidden states."""
+        table = self._table([], size)
+        if self._adapters.names:
+            self._step(F.pad(table, (0, 0, 0, 1)), wanted, pick, costly=frozenset())
+        return self._step(table, wanted, pick)[1]
+
+    def _with_adapters(
+        self, table: Tensor, runs: Iterable[tuple[int, int]]
+    ) -> tuple[Tensor, frozenset[int] | None]:
+        """`table` with a last row for its tokens' adapters, and the costly ones among them.
+
+        `runs` are slots and their counts of tokens. If none has an adapter, `table` and None.
+        """
+        if not any(own := self.cache.adapters):
+            return table, None
+        numbers = [number for slot, count in runs for number in [own[slot]] * count]
+        if not any(numbers):
+            return table, None
+        rows = np.zeros((len(table) + 1, table.shape[1]), np.int64)
+        rows[:-1], rows[-1, : len(numbers)] = table.numpy(), numbers
+        if costly := self._adapters.costly(numbers):
+            self._mixes[costly] = self._mixes.pop(costly, None)
+            if len(self._mixes) > _MOST_MIXES:
+                del self._mixes[oldest := next(iter(self._mixes))]
+                for key in list(self._replays):
+                    if isinstance(key[0], tuple) and key[0][-1] == oldest:
+                        del self._replays[key]
+        return torch.from_numpy(rows), costly
 
     def _step(
         self,
@@ -154,8 +195,13 @@ class Runner:
         pick: Pick | None,
         captured: bool = True,
         media: Sequence[Tensor] = (),
+        costly: frozenset[int] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The forward pass, and then the `pick`, whose result goes to `picked`."""
+        """The forward pass, and then the `pick`, whose result goes to `picked`.
+
+        `costly` is from `_with_adapters`.
+        """
+        choose = None if costly is None else self._adapters.chooser(costly)
         inputs = [table] if wanted is None else [table, wanted]
         own, function = len(inputs), None if pick is None else pick.function
         if pick is not None:
@@ -163,11 +209,13 @@ class Runner:
 
         def step(*given: Tensor) -> tuple[Tensor, Tensor | None, Any]:
             kept = given[1] if own == 2 else None
-            logits, hidden = self._forward(given[0], kept, torch.cat([*media]) if media else None)
+            table, adapters = (given[0][:-1], choose(given[0][-1])) if choose else (given[0], None)
+            rows = torch.cat([*media]) if media else None
+            logits, hidden = self._forward(table, kept, rows, adapters)
             return logits, hidden, None if function is None else function(logits, given[own])
 
         if captured:
-            logits, hidden, self.picked = self.replay(("step", function), step, *inputs)
+            logits, hidden, self.picked = self.replay(("step", function, costly), step, *inputs)
         else:
             logits, hidden, self.picked = step(*(send(x, self.cache.device) for x in inputs))
         return logits, hidden
@@ -209,11 +257,16 @@ class Runner:
             self.forget_replays()
 
     def _forward(
-        self, table: Tensor, wanted: Tensor | None = None, media: Tensor | None = None
+        self,
+        table: Tensor,
+        wanted: Tensor | None = None,
+        media: Tensor | None = None,
+        adapters: ChosenAdapters | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         ids, step = table[:1], self.cache.step_of(table[1:], wanted)
+        step.adapters = adapters
         needed = media is not None or self.follower is not None
-        embeddings = self.model.embed(ids, media) if needed else None
+        embeddings = self.model.embed_step(ids, step, media) if needed else None
         logits = self.model(ids, step, embeddings=embeddings)[0]
         if self.follower is not None:
             assert embeddings is not None and step.residual is not None

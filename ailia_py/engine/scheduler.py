@@ -10,6 +10,7 @@ from torch import Tensor
 from ailia_py.errors import InvalidInputError
 from ailia_py.models import Decoder
 
+from .adapters import NamedAdapters
 from .batch_sampling import shortlist_with
 from .cache import PagedCache
 from .cache.budget import parse_size
@@ -38,6 +39,7 @@ class Scheduler:
     ) -> None:
         self.model, self.chunk = model, chunk
         self.reuse_exact = False  # see `Engine`
+        self.adapters = NamedAdapters(model)
         memory = None if cache_memory is None else parse_size(cache_memory)
         self._new_cache = partial(PagedCache, model, n_ctx, slots, memory=memory)
         self.planner, self.proposer = Planner(model, chunk), Proposer()
@@ -124,7 +126,8 @@ class Scheduler:
         self.cache = self.proposer.new_cache(self._new_cache, self.chunk)
         queues = self.cache.device.type in _QUEUING_DEVICES
         self.planner.cache, self.planner.queues = self.cache, queues
-        self.runner = Runner(self.model, self.cache, self.proposer.follower, queues)
+        self.adapters.forget_layers()
+        self.runner = Runner(self.model, self.cache, self.proposer.follower, queues, self.adapters)
         self._lookahead = Lookahead(self.runner)
         self._gpus = [device for device in self.model.devices if device.type == "cuda"]
 

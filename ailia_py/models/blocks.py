@@ -1,7 +1,7 @@
 """The blocks that every decoder is written over, on tensors [batch, tokens, width].
 
 Each has a fused form, which hands its modules' weights to a kernel, and a plain form, which
-calls the modules so that hooks, adapters and gradients work.
+calls the modules so that hooks and gradients work. Both apply adapters.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ailia_kernels import Activation, LayerKV, Norm, Rotation, Weight, ops, reference
 
+from .adapted import LoRALinear
 from .config import LayerConfig
 from .devices import moved
 from .hook_points import HookPoints, pass_through
@@ -23,6 +24,7 @@ from .step import ForwardContext, Step
 __all__ = [
     "add_norm",
     "attention",
+    "call_linear",
     "gate_values",
     "gated_mlp",
     "gated_project",
@@ -45,10 +47,14 @@ def _call(module: nn.Module | None, x: Tensor) -> Tensor:
     return x if module is None else module(x)
 
 
-def _bare(*linears: nn.Module) -> bool:
+def _bare(context: ForwardContext, *linears: nn.Module) -> bool:
     """Whether each is a product alone, so that a kernel may go straight on from it."""
-    return all(
-        linear.bias is None and not (isinstance(linear, StoredLinear) and linear.scale is not None)
+    chosen = context.adapters
+    return context.fused and not any(
+        isinstance(linear, LoRALinear)
+        or linear.bias is not None
+        or (isinstance(linear, StoredLinear) and linear.scale is not None)
+        or (chosen is not None and chosen.changes(linear))
         for linear in linears
     )
 
@@ -59,6 +65,27 @@ def _finish(linear: nn.Module, product: Tensor) -> Tensor:
     return product if linear.bias is None else product + cast(Tensor, linear.bias)
 
 
+def _products(rows: Tensor, linears: Sequence[nn.Module], norm: Norm | None) -> list[Tensor]:
+    """Fused, with the adapters that are attached."""
+    adapters = {i: each for i, each in enumerate(linears) if isinstance(each, LoRALinear)}
+    if not adapters:
+        products = ops.project(rows, [_weight(each) for each in linears], norm)
+        return list(map(_finish, linears, products))
+    bases = [adapters[i].base if i in adapters else each for i, each in enumerate(linears)]
+    products, changes = _products(rows, bases, norm), [each.operand for each in adapters.values()]
+    ops.add_low_rank([products[i] for i in adapters], rows, changes, None, norm)
+    return products
+
+
+def call_linear(context: ForwardContext, linear: nn.Module, x: Tensor) -> Tensor:
+    """`linear(x)` by its module, with the adapters that the tokens have chosen."""
+    product = linear(x)
+    if (chosen := context.adapters) is None or not chosen.changes(linear):
+        return product
+    rows = product[0].clone()  # a hook may keep the product
+    return chosen.add_to([rows], x[0], [linear], exact=context.exact)[0][None]
+
+
 @keeps_old_keywords
 def project(
     context: ForwardContext, x: Tensor, linears: Sequence[nn.Module], norm: nn.Module | None = None
@@ -66,12 +93,12 @@ def project(
     """`linear(norm(x))` for each of `linears`."""
     if not context.fused:
         x = _call(norm, x)
-        return [linear(x) for linear in linears]
-    products = ops.project(x.flatten(0, 1), [_weight(each) for each in linears], _operand(norm))
-    return [
-        _finish(linear, product).unflatten(0, x.shape[:2])
-        for product, linear in zip(products, linears, strict=True)
-    ]
+        return [call_linear(context, linear, x) for linear in linears]
+    rows, operand = x.flatten(0, 1), _operand(norm)
+    products = _products(rows, linears, operand)
+    if context.adapters is not None:
+        products = context.adapters.add_to(products, rows, linears, operand)
+    return [product.unflatten(0, x.shape[:2]) for product in products]
 
 
 @keeps_old_keywords
@@ -97,12 +124,12 @@ def gated_project(
     activation: Activation,
 ) -> Tensor:
     """The first half of `gated_mlp`."""
-    if context.fused and _bare(gate, up):
+    if _bare(context, gate, up):
         rows = x.flatten(0, 1)
         hidden = ops.gated_project(rows, _weight(gate), _weight(up), activation, _operand(norm))
         return hidden.unflatten(0, x.shape[:2])
     gates, values = project(context, x, [gate, up], norm)
-    return reference.apply_gate(gates, values, activation)
+    return (ops if context.fused else reference).apply_gate(gates, values, activation)
 
 
 @keeps_old_keywords
@@ -110,10 +137,11 @@ def gate_values(
     context: ForwardContext, x: Tensor, gate: nn.Module, values: Tensor, activation: Activation
 ) -> Tensor:
     """`activation(gate(x)) * values`."""
-    if context.fused and _bare(gate):
+    if _bare(context, gate):
         gated = ops.gate_values(x.flatten(0, 1), _weight(gate), values.flatten(0, 1), activation)
         return gated.unflatten(0, x.shape[:2])
-    return reference.apply_gate(gate(x), values, activation)
+    [gates] = project(context, x, [gate])
+    return (ops if context.fused else reference).apply_gate(gates, values, activation)
 
 
 @keeps_old_keywords
@@ -139,7 +167,7 @@ def project_and_add(
     scale: Tensor | None = None,
 ) -> Tensor:
     """(residual + norm(linear(x))) * scale."""
-    if context.fused and _bare(linear):
+    if _bare(context, linear):
         rows = residual.flatten(0, 1), x.flatten(0, 1)
         total = ops.project_and_add(*rows, _weight(linear), _operand(norm), scale)
         return total.unflatten(0, x.shape[:2])
@@ -149,9 +177,9 @@ def project_and_add(
 @keeps_old_keywords
 def logits(context: ForwardContext, x: Tensor, head: nn.Module, cap: float) -> Tensor:
     """`head(x)` in float32, squashed to within `cap` unless that is 0."""
-    if context.fused and _bare(head):
+    if _bare(context, head):
         return ops.capped_project(x.flatten(0, 1), _weight(head), cap).unflatten(0, x.shape[:2])
-    return reference.soft_cap(head(x).float(), cap)
+    return reference.soft_cap(project(context, x, [head])[0].float(), cap)
 
 
 def rotate_and_store(

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 
 from . import blocks
 from .batch import Batch
+from .chosen_adapters import ChosenAdapters
 from .config import Config, Hyperparameters
 from .devices import moved
 from .layers import KernelModule, PackedEmbedding, PackedLinear, refuse_tracing
@@ -139,11 +141,23 @@ class Decoder(BlockStack):
         """What each block keeps for a sequence, by its index in `blk`. Some keep nothing."""
         return self._states_of(self.layout())
 
-    def embed(self, ids: Tensor, media: Tensor | None = None) -> Tensor:
-        """The first block's input. The rows of `media` go, in order, where `ids` is negative."""
-        x = self.token_embd(ids if media is None else ids.clamp(min=0)).to(self.dtype)
+    def embed(
+        self, ids: Tensor, media: Tensor | None = None, adapters: ChosenAdapters | None = None
+    ) -> Tensor:
+        """The first block's input. The rows of `media` go, in order, where `ids` is negative.
+
+        `adapters` are those of a step whose tokens choose their own.
+        """
+        table = self.token_embd if adapters is None else partial(adapters.look_up, self.token_embd)
+        x = table(ids if media is None else ids.clamp(min=0)).to(self.dtype)
         x = x if self.embedding_scale == 1 else x * self.embedding_scale
         return x if media is None else x.masked_scatter((ids < 0).unsqueeze(-1), media.to(x))
+
+    def embed_step(self, ids: Tensor, step: Step | None, media: Tensor | None = None) -> Tensor:
+        """`embed`, with the adapters of `step`. A subclass's need not take any."""
+        if step is not None and step.adapters is not None:
+            return self.embed(ids, media, step.adapters)
+        return self.embed(ids) if media is None else self.embed(ids, media)
 
     def forward(
         self,
@@ -174,7 +188,7 @@ class Decoder(BlockStack):
         ):
             refuse_tracing()
         ids = ids.to(self.device)
-        x = self.embed(ids) if embeddings is None else embeddings
+        x = self.embed_step(ids, step) if embeddings is None else embeddings
         context = self._start(x, step, attention_mask, batch)
         if not (context.may_fuse or context.exact or self._told_of_rounding):
             self._tell_of_rounding()

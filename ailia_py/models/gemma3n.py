@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ailia_kernels import reference
 
-from .blocks import add_norm, gate_values, project, project_and_add
+from .blocks import add_norm, call_linear, gate_values, project, project_and_add
 from .config import Config, Hyperparameters, LayerConfig
 from .gemma4 import Gemma4, Gemma4Block, read_layers, read_rotaries
 from .layers import plain_linear
@@ -98,13 +98,13 @@ class Gemma3nBlock(Gemma4Block):
 
     def predict(self, streams: Tensor, context: ForwardContext) -> Tensor:
         """Each stream, plus a mix of them all that each token chooses."""
-        mixes = self.altup_predict_coef(self.route(streams[0], context))
+        mixes = call_linear(context, self.altup_predict_coef, self.route(streams[0], context))
         mixed = mixes.unflatten(-1, (len(streams), -1)) @ streams.movedim(0, -2)
         return streams + mixed.movedim(-2, 0)
 
     def correct(self, predicted: Tensor, active: Tensor, context: ForwardContext) -> Tensor:
         """The streams, now that the first is known to have become `active`."""
-        gains = self.altup_correct_coef(self.route(active, context)) + 1
+        gains = call_linear(context, self.altup_correct_coef, self.route(active, context)) + 1
         return predicted.addcmul(active - predicted[0], gains.movedim(-1, 0).unsqueeze(-1))
 
     def route(self, x: Tensor, context: ForwardContext) -> Tensor:

@@ -257,7 +257,9 @@ class Gemma4(Decoder):
         shape = (len(self.config.layers), self.input_width)
         if not self.input_width:
             return x.new_empty(shape[0], *ids.shape, 0)
-        looked_up = self.per_layer_token_embd(ids.clamp(min=0)).to(x.dtype)  # media takes row 0
+        table, ids, chosen = self.per_layer_token_embd, ids.clamp(min=0), context.adapters
+        # Media takes row 0.
+        looked_up = (table(ids) if chosen is None else chosen.look_up(table, ids)).to(x.dtype)
         projection, norm = self.per_layer_model_proj, self.per_layer_proj_norm
         with context.computing(projection, norm, x, looked_up):
             [projected] = project(context, x, [projection])

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ailia_py.errors import InvalidInputError
 
+from .chosen_adapters import ChosenAdapters
 from .config import Config, Hyperparameters
 from .mrope import MRotary, read_sections
 from .qwen3 import Qwen3
@@ -38,11 +39,15 @@ class Qwen3VL(Qwen3):
         super().build(hparams, weights)
         self.rotary = MRotary(self.rotary, self.config.rope_sections)
 
-    def embed(self, ids: Tensor, media: Tensor | None = None) -> Tensor:
+    def embed(
+        self, ids: Tensor, media: Tensor | None = None, adapters: ChosenAdapters | None = None
+    ) -> Tensor:
         width, added = self.config.width, self.config.deepstack * self.config.width
         if media is not None and media.shape[-1] != width + added:
             raise InvalidInputError(f"media must be {width + added} wide, not {media.shape[-1]}")
-        x = F.pad(super().embed(ids if media is None else ids.clamp(min=0)), (0, added))
+        x = F.pad(
+            super().embed(ids if media is None else ids.clamp(min=0), None, adapters), (0, added)
+        )
         return x if media is None else x.masked_scatter((ids < 0).unsqueeze(-1), media.to(x))
 
     def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:

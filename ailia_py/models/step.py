@@ -14,6 +14,7 @@ from ailia_kernels.recurrence import StateRows
 from ailia_py.errors import InvalidInputError
 
 from .batch import Past
+from .chosen_adapters import ChosenAdapters
 from .config import LayerConfig
 from .devices import moved
 from .layout import Layout
@@ -42,6 +43,7 @@ class Step:
     # For M-RoPE without `positions`: its slot's, which the model extends, and its first row.
     sequence: tuple[SequencePositions, int] | None = None
     residual: Tensor | None = None  # set by a model with a drafting block: its last block's output
+    adapters: ChosenAdapters | None = None  # where tokens choose their own
 
     @property
     def rotary_positions(self) -> Tensor:
@@ -49,7 +51,7 @@ class Step:
 
     def to(self, device: torch.device) -> "Step":
         """The same tokens, for the layers whose caches are on `device`."""
-        names = "places", "positions", "recurrent"
+        names = "places", "positions", "recurrent", "adapters"
         return replace(self, **{name: moved(getattr(self, name), device) for name in names})
 
 
@@ -80,6 +82,10 @@ class ForwardContext:
     past_padding: Tensor | None = None  # bool [batch, its columns], wherever there is `padding`
     sequences: Tensor | None = None  # see `Batch`
     _copies: dict[torch.device, "ForwardContext"] = field(default_factory=dict, init=False)
+
+    @property
+    def adapters(self) -> ChosenAdapters | None:
+        return None if self.step is None else self.step.adapters
 
     def can_fuse(self, *operands: object) -> bool:
         """Whether code over these modules and tensors may hand their weights to kernels."""
@@ -210,9 +216,9 @@ class ForwardContext:
         rows, self.wanted = self.wanted, None
         self.positions = self.positions[:, rows]
         places = SlotMapping(*(column[rows] for column in self.step.places))
-        self.step = Step(
-            self.step.cache, places, n_ctx=self.step.n_ctx, positions=self.positions[0]
-        )
+        chosen = self.adapters and self.adapters._replace(numbers=self.adapters.numbers[rows])
+        self.step = Step(self.step.cache, places, n_ctx=self.step.n_ctx, adapters=chosen)
+        self.step.positions = self.positions[0]
         self.ahead = None if self.ahead is None else self.ahead[:, rows]
         self._rotations.clear()
         self._copies.clear()

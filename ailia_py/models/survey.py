@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, filterfalse, repeat
-from operator import attrgetter, contains, is_
+from operator import attrgetter, contains, is_, itemgetter
 from typing import NamedTuple, cast
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ailia_kernels import torch_internals as internals
 
+from .adapted import LoRALinear
 from .config import LayerConfig
 from .layers import MappedEmbedding
 from .layout import Layout
@@ -30,7 +31,7 @@ class Survey(NamedTuple):
     # Someone watches, or edits, what passes between the modules. An exact model always runs as if
     # someone did, so that a hook changes nothing.
     hooked: bool
-    fusable: bool  # no hook, no foreign module such as an adapter, and no gradient wanted
+    fusable: bool  # no hook, no foreign module, no dropout, and no gradient wanted
     versions: list[int]  # of every module, weight and buffer
     trained: list[torch.Tensor]
 
@@ -49,7 +50,7 @@ class Fusion(NamedTuple):
     """What a forward pass must know before it hands a module's weight to a kernel."""
 
     hooked: bool
-    allowed: bool  # no hook, and no gradient wanted for a weight
+    allowed: bool  # no hook, no dropout, and no gradient wanted for a weight
     foreign: frozenset[int]  # the `id` of each module that is foreign or holds one that is
     layout: Layout
     devices: tuple[torch.device | None, ...] = ()  # of each block; None if it has no weights
@@ -94,10 +95,10 @@ class Watcher:
         model, tree, hooked = self._look()
         hooked = hooked or getattr(model, "exact", False)
         self.check_files()
-        trained = tree.trained()
-        fusable = not (hooked or tree.foreign or (trained and torch.is_grad_enabled()))
+        trained, drops = tree.trained(), tree.drops_out()
+        fusable = not (hooked or tree.foreign or drops or (trained and torch.is_grad_enabled()))
         addresses = map(Tensor.data_ptr, tree.weights)
-        versions = [*tree.ids, hash(tree.layout()), *addresses]
+        versions = [*tree.ids, hash(tree.layout()), drops, *addresses]
         versions += map(internals.version, tree.versioned)
         return Survey(hooked, fusable, versions, trained)
 
@@ -112,7 +113,7 @@ class Watcher:
         if new := tree.unknown_types - self._reported:
             self._reported |= new
             _warn_of(model, new)
-        allowed = not (hooked or (torch.is_grad_enabled() and tree.trained()))
+        allowed = not (hooked or tree.drops_out() or (torch.is_grad_enabled() and tree.trained()))
         return Fusion(hooked, allowed, tree.foreign, tree.layout(), tree.block_devices())
 
     def layout(self) -> Layout:
@@ -158,6 +159,7 @@ class _Tree:
         self._descendants, self._states = modules[1:], states[1:]
         self._types = list(map(type, modules))
         self.mapped = [each for each in self._descendants if isinstance(each, MappedEmbedding)]
+        self._adapters = [vars(m) for m in modules if isinstance(m, LoRALinear)]
         self.open_lists = [m for m in modules if isinstance(m, LazyList) and m.is_open]
         self._hooks = list(chain.from_iterable(map(internals.hook_tables, self._states)))
         self._hooks_registered = internals.hooks_registered()
@@ -195,6 +197,11 @@ class _Tree:
 
     def trained(self) -> list[Tensor]:
         return list(filter(attrgetter("requires_grad"), self.weights))
+
+    def drops_out(self) -> bool:
+        """Whether an adapter's dropout acts, which only its module does."""
+        training = filter(itemgetter("training"), self._adapters)
+        return any(map(itemgetter("dropout"), training))
 
     def layout(self) -> Layout:
         return tuple(None if block is None else vars(block)["layer"] for block in self._blocks)

@@ -1,6 +1,6 @@
 """Generation, inputs, activations, adapters and saving, for a model that is opened up."""
 
-from .adapters import load_lora, save_lora
+from .adapters import load_lora, read_lora, save_lora
 from .checkpointing import gradient_checkpointing
 from .generation import Reply, generate
 from .inputs import Inputs, MediaSpan, prepare_inputs
@@ -31,6 +31,7 @@ __all__ = [
     "lora_layers",
     "merge_lora",
     "prepare_inputs",
+    "read_lora",
     "record",
     "save_lora",
     "save_model",

@@ -11,11 +11,12 @@ from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import BrokenFileError, InvalidInputError, UnsupportedError
 from ailia_py.models import Decoder
+from ailia_py.models.adapted import VOCABULARY_LAYERS, Factors
 from ailia_py.models.fused import held_apart
 from ailia_py.models.weights import Weights
 
 from .factor_pairs import Pairs, pair_up
-from .lora import VOCABULARY_LAYERS, Factors, linear_layers
+from .lora import linear_layers
 
 __all__ = ["read", "read_pairs", "write"]
 

@@ -16,10 +16,9 @@ from torch import Tensor
 from ailia_loaders.convert.checkpoint import open_weights, read_json
 from ailia_py.errors import BrokenFileError, FileAccessError, UnsupportedError
 from ailia_py.models import Decoder
+from ailia_py.models.adapted import VOCABULARY_LAYERS, Factors
 
-from .adapted import Factors
 from .factor_pairs import Pairs, pair_up
-from .lora import VOCABULARY_LAYERS
 from .peft_matrices import take_matrices, take_trained_tokens
 from .peft_names import LayerNames
 

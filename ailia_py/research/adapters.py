@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder
+from ailia_py.models.adapted import Adapter, Factors, sides
 
 from . import adapter_gguf, adapter_peft
-from .adapted import Adapter, Factors, sides
 from .factor_pairs import Pairs
 from .lora import adaptable_layers, attach_factors, attached_adapter
 

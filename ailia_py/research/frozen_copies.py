@@ -8,9 +8,8 @@ from ailia_kernels import ops
 from ailia_kernels.reference import FLOAT_TYPES
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.models import Decoder
+from ailia_py.models.adapted import Adapted
 from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear
-
-from .adapted import Adapted
 
 __all__ = ["changed_rows", "stored_rows"]
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ailia_py.errors import InvalidInputError, StateError
-from ailia_py.models.layers import PackedEmbedding, PackedLinear, stored_weight
-
-from .adapted import (
+from ailia_py.models.adapted import (
+    VOCABULARY_LAYERS,
     Adapted,
     Adapter,
     Embedding,
@@ -23,9 +22,9 @@ from .adapted import (
     RetrainedLinear,
     sides,
 )
+from ailia_py.models.layers import PackedEmbedding, PackedLinear, stored_weight
 
 __all__ = [
-    "VOCABULARY_LAYERS",
     "Factors",
     "LoRALinear",
     "adaptable_layers",
@@ -37,7 +36,6 @@ __all__ = [
     "lora_layers",
 ]
 
-VOCABULARY_LAYERS = ("token_embd", "output")  # the two that an adapter may retrain whole
 # No adapter file has a place for one expert, and AltUp's matrices have a rank of 4 at most.
 _ON_REQUEST = re.compile(r"\.experts\.|\.altup_")
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ailia_py.errors import BrokenFileError, UnsupportedError
 from ailia_py.models import Decoder
+from ailia_py.models.adapted import VOCABULARY_LAYERS, Factors, matrix_shape
 
-from .adapted import Factors, matrix_shape
 from .frozen_copies import changed_rows, stored_rows
-from .lora import VOCABULARY_LAYERS, adaptable_layers
+from .lora import adaptable_layers
 from .peft_names import LayerNames
 
 __all__ = ["take_matrices", "take_trained_tokens"]

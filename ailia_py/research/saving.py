@@ -18,13 +18,13 @@ from ailia_loaders.convert.requantizing import typed_metadata
 from ailia_loaders.gguf.file import GGUFFile, TensorInfo
 from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder, load_model
+from ailia_py.models.adapted import Adapted, LoRAEmbedding, LoRALinear
 from ailia_py.models.fused import held_apart, split_rows
 from ailia_py.models.layers import PackedEmbedding, PackedLinear, StoredLinear, stored_weight
 from ailia_py.models.lazy_list import LazyList
 from ailia_py.models.survey import is_foreign
 from ailia_py.models.weights import as_stored
 
-from .adapted import Adapted, LoRAEmbedding, LoRALinear
 from .adapters import adapter_files, load_lora
 from .lora import linear_layers
 
@@ -213,7 +213,7 @@ def _parameters(module: nn.Module, prefix: str = "") -> dict[str, _Held]:
     adapter = None
     if isinstance(module, LoRALinear | LoRAEmbedding):
         adapter, module = module, module.base
-    if is_foreign(module) and not isinstance(module, Adapted):
+    if is_foreign(module):
         raise UnsupportedError(
             f"a GGUF cannot hold the {type(module).__name__} at {prefix.rstrip('.') or 'the top'}"
         )

@@ -38,7 +38,7 @@ _BINDING = {
     "messages": "documents image_data images instructions system",
     "echo and logprobs in /v1/completions": "prompt_logprobs",
     "the server's --chat-template": "chat_template",
-    "the server's --lora": "lora",
+    "model, with a name from the server's --lora NAME=PATH": "lora",
     "": "audio prompt_embeds",
 }
 _INSTEAD = {name: instead for instead, names in _BINDING.items() for name in names.split()}

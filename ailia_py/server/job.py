@@ -48,6 +48,7 @@ class Job:
     _next_wake: float = 0
 
     ignored: list[str] = field(default_factory=list, kw_only=True)  # of the request's fields
+    adapter: str | None = field(default=None, kw_only=True)  # one of the engine's
 
     @property
     def wants_slot(self) -> bool:
@@ -71,6 +72,7 @@ class Job:
                 constraint=choice.constraint,
                 top_logprobs=self.top_logprobs,
                 score_prompt=bool(choice.echo_offsets),
+                adapter=self.adapter,
             )
             self._started += 1
             self.deltas += choice.start()

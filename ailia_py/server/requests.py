@@ -159,7 +159,7 @@ _Count = Annotated[Annotated[int, Field(ge=0)] | None, _minus_one_is(None)]
 class Request(Object):
     model_config = ConfigDict(extra="allow")
 
-    model: str = Field("", description="Any name is served by the loaded model.")
+    model: str = Field("", description="A name from /v1/models; any, without adapters.")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: Annotated[
         list[_Stop], Field(max_length=MAX_STOPS), _listed(str, _Stop | list[_Stop] | None)

@@ -92,6 +92,7 @@ class _ScriptedEngine:
     """As much of an `Engine` as the server uses."""
 
     cache_memory = cache_used = 0
+    adapters = ()
 
     def __init__(self, path: Path, parallel: int, n_ctx: int) -> None:
         self.parallel, self.chat = parallel, scripted_chat()

@@ -52,6 +52,7 @@ _NEVER = -1e30  # as a logit bias
 class Service:
     """Checks requests for `engine`, whose model is served under `name`.
 
+    Each of the engine's `adapters` is served as a model of its own name.
     `sampling` and `thinking` apply where a request does not say otherwise. A field that has no
     effect here is ignored, and named in the job's `ignored`; if `strict`, it is refused.
     """
@@ -70,6 +71,28 @@ class Service:
         self._check_length = LengthCheck(engine)
         self._ignored = IgnoredFields(strict)
         self._created = int(time.time())
+
+    def cards(self) -> list[Json]:
+        """The entries of `/v1/models`: the model's, then its adapters'."""
+        card = self.card()
+        return [card, *(card | {"id": name, "parent": self.name} for name in self.engine.adapters)]
+
+    def adapter(self, model: str) -> str | None:
+        """The adapter that a request for this `model` gets.
+
+        Without adapters any name is the model's. With them, a misspelt one must not pass for it.
+        """
+        if model in (adapters := self.engine.adapters):
+            return model
+        if adapters and model not in ("", self.name):
+            names = ", ".join((self.name, *adapters))
+            message = f"the model {model!r:.80} is not served here; choose one of {names}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return None
+
+    def served_as(self, model: str) -> str:
+        """The name under which a request for this `model` is answered."""
+        return self.adapter(model) or self.name
 
     def card(self) -> Json:
         """The model's entry in `/v1/models`."""
@@ -91,10 +114,13 @@ class Service:
     def job(self, url: str, body: Any) -> Job:
         """The job for the parsed JSON `body` sent to `url`. Pass what it raises to `api_error`."""
         if url == CHAT_URL:
-            return self._chat(*self.read(ChatRequest, body))
-        if url == COMPLETION_URL:
-            return self._completion(*self.read(CompletionRequest, body))
-        raise ApiError(f"url must be {CHAT_URL} or {COMPLETION_URL}", "url", status=404)
+            job = self._chat(*self.read(ChatRequest, body))
+        elif url == COMPLETION_URL:
+            job = self._completion(*self.read(CompletionRequest, body))
+        else:
+            raise ApiError(f"url must be {CHAT_URL} or {COMPLETION_URL}", "url", status=404)
+        job.adapter = self.adapter(job.request.model)
+        return job
 
     def chat_prompt(self, body: Any) -> tuple[Prompt, list[str]]:
         """The prompt for a chat's `body`, which need not fit the context, and what it ignores."""
@@ -157,7 +183,7 @@ class Service:
                 constraint = chat.constraint(prompt, *rules)
             choices.append(self._choice(index, request, prompt, sampling, constraint, request.stop))
         top_logprobs = request.top_logprobs if request.logprobs else None
-        shape = ChatShape(self.name, self._tokenizer, request.logprobs)
+        shape = ChatShape(self.served_as(request.model), self._tokenizer, request.logprobs)
         return Job(
             request, shape, choices, "messages", request.limit, top_logprobs, ignored=ignored
         )
@@ -189,7 +215,9 @@ class Service:
                 choice = self._choice(len(choices), request, prompt, sampling, constraint, stops)
                 choice.echo, choice.echo_offsets = echo, offsets
                 choices.append(choice)
-        shape = TextShape(self.name, self._tokenizer, request.logprobs is not None)
+        shape = TextShape(
+            self.served_as(request.model), self._tokenizer, request.logprobs is not None
+        )
         return Job(
             request, shape, choices, "prompt", request.limit, request.logprobs, ignored=ignored
         )

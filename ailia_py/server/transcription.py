@@ -84,6 +84,7 @@ def transcribe(service: Service, form: dict[str, str | bytes]) -> Job:
         {"type": "input_audio", "input_audio": recording},
     ]
     body = {
+        "model": request.model,
         "messages": [{"role": "user", "content": parts}],
         "reasoning_effort": "none",
         "temperature": request.temperature,

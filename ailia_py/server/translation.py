@@ -21,7 +21,7 @@ __all__ = ["Places", "Translation", "entries", "file_part", "text_part"]
 
 _STEP = re.compile(r"\w+|\[\d+\]")
 _PATH = re.compile(r"^\w+(\[\d+\]|\.\w+)*|(?<=; use )\w+$")  # at fault, or advised in its place
-_SAME_NAME = {"stream", "temperature", "top_k", "top_p"}
+_SAME_NAME = {"model", "stream", "temperature", "top_k", "top_p"}
 _BESIDE_CONTENT = [name for name in ChatMessage.model_fields if name not in ("role", "content")]
 _BRINGS_INPUT = {"audio", "function_call", "images", "media_data", "tool_calls"}
 

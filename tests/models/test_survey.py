@@ -149,13 +149,13 @@ def test_a_foreign_module_counts_and_slows_only_its_own_part(name, unfused, monk
     assert error(exact(IDS, KVCache(exact).step(12, last_only=True)), expected) < 1e-4
 
 
-def test_a_subclass_and_an_adapter_slow_only_their_own_blocks(model, monkeypatch):
+def test_a_subclass_slows_only_its_own_block_and_an_adapter_none(model, monkeypatch):
     model.blk[1].attn_v.__class__ = Doubling
     assert unfused_parts(model, monkeypatch) == {"blk.1"}
     model.blk[1].attn_v.__class__ = PackedLinear
     ailia_py.attach_lora(model, "blk.0.attn_q")
     with torch.no_grad():
-        assert unfused_parts(model, monkeypatch) == {"blk.0"}
+        assert not unfused_parts(model, monkeypatch)
 
 
 def test_a_gradient_that_a_foreign_module_starts_passes_the_later_blocks(model):

@@ -13,8 +13,8 @@ from gguf import GGMLQuantizationType
 import ailia_py
 from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_py.errors import AiliaError, InvalidInputError, StateError, UnsupportedError
+from ailia_py.models.adapted import RetrainedEmbedding
 from ailia_py.research import lora_layers
-from ailia_py.research.adapted import RetrainedEmbedding
 from support.blocks import error
 from support.rewrite import rewrite
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama

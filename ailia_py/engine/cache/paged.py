@@ -112,6 +112,7 @@ class PagedCache(SlotCache):
         blocks, length = list(prefix.blocks), prefix.length
         first_pages = {group: group.first_page(length) for group in self.groups}
         self._sequences[slot] = sequence = _Sequence((length, prompt_length), first_pages)
+        self.adapters[slot] = prefix.adapter
         if prefix.state is not None:
             self.recurrent.restore(slot, length, prefix.state)
         # A page that others write, or that has other tokens after ours, is copied.
@@ -164,7 +165,7 @@ class PagedCache(SlotCache):
         if self.recurrent.layers and 0 < length == sequence.shared:
             whole, tail = divmod(length, PAGE_TOKENS)
             self.prefixes.save(
-                sequence.blocks[whole - 1] if whole else self.prefixes.root,
+                sequence.blocks[whole - 1] if whole else self._root(slot),
                 tuple(sequence.blocks[whole].tokens) if tail else (),
                 self.recurrent.read(slot, length),
                 self.prefixes.queue.priority(length),
@@ -196,9 +197,12 @@ class PagedCache(SlotCache):
                 tables.view(-1).scatter_(0, indices, distances)
             self._unsent.clear()
 
+    def _root(self, slot: int) -> Block:
+        return self.prefixes.roots[self.adapters[slot]]
+
     def _grow(self, slot: int) -> bool:
         blocks = self._sequences[slot].blocks
-        if block := self.prefixes.grow(blocks[-1] if blocks else self.prefixes.root):
+        if block := self.prefixes.grow(blocks[-1] if blocks else self._root(slot)):
             self._append(slot, block)
         return block is not None
 

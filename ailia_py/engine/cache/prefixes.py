@@ -1,5 +1,6 @@
 """The prefix cache: a tree of every sequence's tokens, with the state computed from them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,6 +38,7 @@ class Prefix(NamedTuple):
     length: int
     state: SequenceState | None  # of the recurrent layers
     shared: int  # tokens in common with an earlier sequence; more than `length` if state is lost
+    adapter: int = 0  # the number of the one that its state was computed with
 
 
 class PrefixTree:
@@ -44,13 +46,16 @@ class PrefixTree:
 
     def __init__(self, groups: Sequence[PageGroup], budget: int, recurrent: bool) -> None:
         self.groups, self.budget, self._recurrent = groups, budget, recurrent
-        self.root = Block(None)
+        # One for each adapter's number, so that no sequence finds state that another computed.
+        self.roots: dict[int, Block] = defaultdict(lambda: Block(None))
+        self.root = self.roots[0]
         self.used = self.pinned = 0  # bytes: in all, and those that running sequences read
         self.queue = EvictionQueue()
 
-    def find(self, tokens: list[int], cut: Callable[[int], int]) -> Prefix:
+    def find(self, tokens: list[int], cut: Callable[[int], int], adapter: int = 0) -> Prefix:
         """The longest start of `tokens` with all its state. `cut` lowers a length to a fit one."""
-        best, matches = Prefix([], 0, None, 0), list(self._matches(tokens))
+        root = self.roots[adapter]
+        best, matches = Prefix([], 0, None, 0), list(self._matches(root, tokens))
         for shared, block in sorted(matches, key=lambda match: -match[0]):
             if shared <= best.length:
                 continue
@@ -59,17 +64,17 @@ class PrefixTree:
                 path.append(block)
                 block = block.parent
             path.reverse()
-            for length, state in self._starts(path, tokens, cut(shared)):
+            for length, state in self._starts(root, path, tokens, cut(shared)):
                 if length > best.length and length == cut(length) and self._whole(path, length):
                     best = Prefix(path[: pages_for(length)], length, state, 0)
-        return best._replace(shared=max(shared for shared, _ in matches))
+        return best._replace(shared=max(shared for shared, _ in matches), adapter=adapter)
 
-    def _matches(self, tokens: list[int]) -> Iterator[tuple[int, Block]]:
+    def _matches(self, root: Block, tokens: list[int]) -> Iterator[tuple[int, Block]]:
         """How far each branch follows the tokens, and its last block that does.
 
         There can be several: tokens that were computed twice have twin blocks.
         """
-        pending = [(0, self.root)]
+        pending = [(0, root)]
         for start, block in pending:
             ahead = tokens[start : start + PAGE_TOKENS]
             most, found = 0, [block]
@@ -96,7 +101,7 @@ class PrefixTree:
         )
 
     def _starts(
-        self, path: list[Block], tokens: list[int], most: int
+        self, root: Block, path: list[Block], tokens: list[int], most: int
     ) -> Iterator[tuple[int, SequenceState | None]]:
         """Lengths to try, the longest first, each with its recurrent state."""
         if not self._recurrent:
@@ -104,7 +109,7 @@ class PrefixTree:
         for index in range(most // PAGE_TOKENS, -1, -1):
             start, saved = (
                 index * PAGE_TOKENS,
-                (path[index - 1] if index else self.root).checkpoints,
+                (path[index - 1] if index else root).checkpoints,
             )
             for tail in sorted(saved, key=len, reverse=True):
                 if (stop := start + len(tail)) <= most and tuple(tokens[start:stop]) == tail:
@@ -172,7 +177,7 @@ class PrefixTree:
 
     def discard(self) -> None:
         """Free everything now, in use or not. Blocks form cycles, which Python collects late."""
-        blocks, self.queue = [self.root], EvictionQueue()
+        blocks, self.queue = list(self.roots.values()), EvictionQueue()
         for block in blocks:
             blocks += block.children
             for held in (block.children, block.pages, block.checkpoints):

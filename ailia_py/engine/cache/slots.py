@@ -62,6 +62,7 @@ class SlotCache:
             raise InvalidInputError("n_ctx must not be negative, and there must be a slot")
         self.n_ctx = n_ctx or model.config.context_length
         self.lengths = [0] * slots
+        self.adapters = [0] * slots  # the number of each sequence's own, or 0 for none
         self.device = model.device  # of a step's table
         self.is_split = len(model.devices) > 1
         self.dtype = cache_dtype(model)

@@ -60,7 +60,7 @@ class MessagesRequest(Object):
         },
     )
 
-    model: str = Field("", description="Any name is served by the loaded model.")
+    model: str = Field("", description="A name from /v1/models; any, without adapters.")
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Any = Field(None, description="A string, or an array of text blocks.")
     max_tokens: int | None = None
@@ -84,7 +84,7 @@ def create_message(service: Service, body: Any) -> Job:
     request = MessagesRequest.model_validate(well_formed(body))
     chat = _translated(request)
     job = chat.job(service)
-    job.shape = MessageWriter(service.name, chat.places)
+    job.shape = MessageWriter(service.served_as(request.model), chat.places)
     if request.max_tokens == 0:  # fills the cache, and says nothing
         job.max_tokens = 0
     return job

@@ -65,7 +65,7 @@ class ResponsesRequest(Object):
         extra="allow", json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 32}]}
     )
 
-    model: str = Field("", description="Any name is served by the loaded model.")
+    model: str = Field("", description="A name from /v1/models; any, without adapters.")
     input: Any = Field(None, description="A string, or an array of items.")
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -96,6 +96,7 @@ def create_response(service: Service, store: ResponseStore, body: Any) -> Job | 
     request = ResponsesRequest.model_validate(well_formed(body))
     chat, toolbox, items = _translated(request, store)
     echo = request.model_dump(include=_ECHOED) | {"tools": toolbox.offered}
+    echo["model"] = service.served_as(request.model)
     keep = partial(store.add, input_items=list(map(encode, items))) if request.store else None
     writer = ResponseWriter(service, chat.places, echo, toolbox.callees, keep)
     try:

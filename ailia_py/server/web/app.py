@@ -67,16 +67,18 @@ def create_app(
 
     @api.get("/v1/models")
     async def list_models(anthropic_version: _Header = None) -> Json:
-        card = service.card()
+        cards = service.cards()
         if anthropic_version:
-            page = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-            return {"data": [anthropic_card(card)], **page}
-        return {"object": "list", "data": [card]}
+            page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+            return {"data": list(map(anthropic_card, cards)), **page}
+        return {"object": "list", "data": cards}
 
     @api.get("/v1/models/{name:path}")
     async def retrieve_model(name: str, anthropic_version: _Header = None) -> Json:
-        """Any name is the loaded model's."""
-        return anthropic_card(service.card()) if anthropic_version else service.card()
+        """Unless adapters are served, any name is the loaded model's."""
+        served = service.served_as(name)
+        card = next(each for each in service.cards() if each["id"] == served)
+        return anthropic_card(card) if anthropic_version else card
 
     @api.get("/tokenizer_info")
     async def describe_tokenizer() -> dict[str, Any]:

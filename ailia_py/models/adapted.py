@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ailia_py.models.layers import NarrowLinear, PackedEmbedding, PackedLinear, frozen
+from ailia_kernels import LowRank
+
+from .layers import NarrowLinear, PackedEmbedding, PackedLinear, frozen
 
 __all__ = [
+    "VOCABULARY_LAYERS",
     "Adapted",
     "Adapter",
     "Embedding",
@@ -21,6 +24,8 @@ __all__ = [
     "matrix_shape",
     "sides",
 ]
+
+VOCABULARY_LAYERS = ("token_embd", "output")  # the two that an adapter may retrain whole
 
 
 class Factors(NamedTuple):
@@ -65,6 +70,11 @@ class LoRALinear(_LoRA):
         self.dropout = dropout
         self.in_features: int = base.in_features
         self.out_features: int = base.out_features
+
+    @property
+    def operand(self) -> LowRank:
+        """The parameters themselves, so that a kernel sees every change to them."""
+        return LowRank(self.lora_a, self.lora_b, self.scale)
 
     def forward(self, x: Tensor) -> Tensor:
         product = self.base(x)
