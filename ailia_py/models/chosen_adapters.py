@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ailia_kernels import LowRankTable, Norm, ops, reference
+from ailia_kernels import LowRank, LowRankTable, Norm, ops, reference
 
 __all__ = ["ChosenAdapters"]
 
@@ -53,9 +53,7 @@ class ChosenAdapters(NamedTuple):
         members = self.tables[table].members if table in self.tables else ()
         for number, member in enumerate(members):
             if member is not None and number in self.costly:
-                narrow = F.embedding(ids.to(member.a.device), member.a.T)
-                change = F.linear(narrow * member.scale, member.b).to(rows)
-                rows = self._where(number, rows + change, rows)
+                rows = self._where(number, rows + _change_of_rows(member, ids[0]).to(rows), rows)
         for number, own in self._replacements(table):
             rows = self._where(number, own(ids), rows)
         return rows
@@ -65,3 +63,11 @@ class ChosenAdapters(NamedTuple):
 
     def _where(self, number: int, own: Tensor, others: Tensor) -> Tensor:
         return torch.where(self.numbers[:, None] == number, own.to(others), others)
+
+
+def _change_of_rows(change: LowRank, ids: Tensor) -> Tensor:
+    """By the kernel, since PyTorch's product would round a row by how many stand beside it."""
+    a, b, scale = change
+    narrow, rows = F.embedding(ids.to(a.device), a.T), a.new_zeros(len(ids), len(b))
+    identity = torch.eye(len(a), device=a.device)
+    return ops.add_low_rank([rows], narrow, [LowRank(identity, b, scale)])[0]

@@ -25,6 +25,7 @@ from ailia_py.models.footprint import Footprint
 from ailia_py.research import attach_lora, gradient_checkpointing, record
 from support.assistant import tiny_assistant
 from support.emulated_gpus import CPU, Stream, emulated_gpus
+from support.low_rank import add_adapters
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_experts import tiny_mixture
 from support.tiny_families import tiny_decoder, tiny_gemma3, tiny_large_gemma4, tiny_lfm2
@@ -430,3 +431,17 @@ def test_a_real_card_reads_the_table_in_host_memory():
     assert hosted.device == FIRST and torch.cuda.memory_allocated(FIRST) <= before
     table.data = hosted
     assert replies(model) == expected
+
+
+@SLOW
+def test_a_split_model_applies_each_replys_adapter(monkeypatch):
+    def chosen(model):
+        engine, options = Engine(model, parallel=3, n_ctx=256), {"max_tokens": 3, "top_logprobs": 0}
+        prompt = Prompt(PROMPT), Sampling(temperature=0)
+        found = [engine.submit(*prompt, adapter=name, **options) for name in add_adapters(engine)]
+        tokens = [list(engine.stream(each)) for each in found]
+        return tokens, [p.chosen for each in found for p in each.logprobs]
+
+    expected = chosen(load_model(path := path_of("gemma4"), "cpu"))
+    with emulated_gpus(monkeypatch, PLENTY, PLENTY):
+        assert_alike(chosen(load_model(path, "cuda:1,cuda:0", gpu_layers=3)), expected)

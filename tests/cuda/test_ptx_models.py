@@ -11,6 +11,8 @@ from ailia_kernels import ops, reference
 from ailia_py import load_model
 from ailia_py.chat import Prompt
 from ailia_py.engine import Engine, Sampling, scheduler
+from ailia_py.research.lora import attach_factors
+from support.low_rank import add_adapters, seeded_adapter
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_experts import tiny_mixture
 from support.tiny_qwen35 import tiny_qwen35
@@ -113,6 +115,34 @@ def test_ptx_settles_the_tie_of_gemma4_with_exact_products():
 @SLOW
 def test_ptx_generates_with_drafts():
     generate(tiny_qwen35().gguf("Q4_K_M"), prompts_of(19), 8, drafting=True)
+
+
+@SLOW
+def test_ptx_replays_a_batch_of_different_adapters_over_an_attached_one():
+    """In steps of four tokens at most, whose products are exact."""
+    path, names, prompts = tiny_llama().gguf("Q8_0"), ["all", None, "wide", "head"], prompts_of(1)
+
+    def replies(model, warm_up=False):
+        attach_factors(model, seeded_adapter(model, 7, "attn_[qv]", rank=3))
+        add_adapters(engine := Engine(model.requires_grad_(False), n_ctx=64, parallel=4, chunk=1))
+        if warm_up:
+            engine.warm_up()
+            captures = card.graphs.captures
+            list(engine.stream(engine.submit(Prompt(*prompts), max_tokens=3, adapter="all")))
+            assert card.graphs.captures == captures > 0
+        options = {"max_tokens": 7, "stop_ids": (), "top_logprobs": 0}
+        greedy = Prompt(*prompts), Sampling(temperature=0)
+        found = [engine.submit(*greedy, adapter=name, **options) for name in names]
+        tokens = [list(engine.stream(each)) for each in found]
+        return tokens, [each.chosen for reply in found for each in reply.logprobs]
+
+    with ptx.card(89) as card, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "_QUEUING_DEVICES", {"cpu"})
+        tokens, scores = replies(load_model(path, "cpu"), warm_up=True)
+    assert card.graphs.replays > 7 and card.launches["lora_expand_kernel"]
+    true_tokens, true_scores = replies(load_model(path, "cpu", "float32"))
+    assert tokens == true_tokens and len(set(map(tuple, tokens))) == 4
+    assert scores == pytest.approx(true_scores, abs=1e-2)  # the cache is in float16
 
 
 @SLOW

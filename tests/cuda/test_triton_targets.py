@@ -17,11 +17,12 @@ import seeded_models
 import seeded_moe
 
 from ailia_kernels import Norm, Packed, cuda, ops, targets
-from ailia_kernels.cuda import expert_kernels, recurrence
+from ailia_kernels.cuda import expert_kernels, low_rank, recurrence
 from ailia_kernels.targets import Target
 from ailia_py.engine.cache import PagedCache, budget
 from ailia_py.engine.runner import Chunk, Runner
 from ailia_py.models import read_model
+from ailia_py.research.lora import Factors, attach_factors, linear_layers
 from support import machine_code
 from support.fake_cuda import build, fake_file, fake_gpu, variants
 
@@ -120,10 +121,26 @@ LAYOUTS = {
     "gemma4": gemma4_layout,
     "experts": lambda: seeded_moe.model_layout(seeded_moe.Shape(layers=1, vocabulary=512)),
     "qwen35": lambda: seeded_models.qwen35_layout(depth=4, vocabulary=512),
+    "adapters": gemma4_layout,
 }
-OWN_KERNELS = expert_kernels.__name__, recurrence.__name__  # the rest are like Gemma's
+# The rest are like Gemma's.
+OWN_KERNELS = expert_kernels.__name__, recurrence.__name__, low_rank.__name__, "gate_kernel"
 STEPS = {"gemma4": (1, 2, 4, 16, 32, 64, 512), "experts": (1, 64, 512), "qwen35": (1, 512)}
+STEPS["adapters"] = 1, 64
 MOST_DECODED = 64
+
+
+def adapt(model, runner):
+    """With an adapter that is attached, and one that the first slot has chosen."""
+    layers = {name: each for name, each in linear_layers(model).items() if "blk.0" in name}
+    factors = {
+        name: Factors(torch.empty(16, each.in_features), torch.empty(each.out_features, 16), 1)
+        for name, each in layers.items()
+    }
+    for parameter in attach_factors(model, factors):
+        parameter.requires_grad_(False)
+    runner._adapters.add("chosen", factors)
+    runner.cache.adapters[0] = 1
 
 
 def traces(arch, family):
@@ -133,6 +150,8 @@ def traces(arch, family):
         patch.setattr(budget, "_free_memory", lambda device: 1 << 40)
         model = read_model(fake_file(LAYOUTS[family]()), "cuda")
         runner = Runner(model, PagedCache(model, 4096, memory=1 << 30))
+        if family == "adapters":
+            adapt(model, runner)
         for tokens in STEPS[family]:
             wanted = tokens if tokens <= MOST_DECODED else 1
             with trace() as found[tokens]:
@@ -147,7 +166,9 @@ def distinct_launches(arch):
     for family in LAYOUTS:
         for tokens, trace in traces(arch, family).items():
             for launch in trace.launches:
-                if family == "gemma4" or launch.kernel.__module__ in OWN_KERNELS:
+                if family == "gemma4" or {launch.kernel.__module__, launch.kernel.__name__} & {
+                    *OWN_KERNELS
+                }:
                     [(key, variant)] = variants([launch], arch).items()
                     found.setdefault(key, (tokens, launch, variant))
     return list(found.values())

@@ -35,7 +35,7 @@ FAMILIES = {
     "qwen2": lambda: tiny_decoder(model_type="qwen2"),
     "qwen35": tiny_qwen35,
     "qwen3moe": lambda: tiny_mixture(model_type="qwen3_moe"),
-    "qwen3vl": tiny_qwen_vision,
+    "qwen3vl": lambda: tiny_qwen_vision(architecture="qwen3vl"),
 }
 
 
@@ -125,7 +125,7 @@ def test_steps_are_replayed_with_no_more_of_pytorch_than_without_an_adapter(name
 
 
 def test_a_prefix_is_reused_only_under_its_own_adapter():
-    engine = Engine(model := floats(tiny_llama()), n_ctx=128)
+    engine = Engine(model := floats(tiny_llama()), n_ctx=128, cache_memory="64MB")
     first, second = (seeded_adapter(model, seed, rank=3) for seed in range(2))
     engine.add_adapter("a", first)
 
@@ -154,7 +154,6 @@ def test_other_ways_through_the_engine(how, monkeypatch):
     adapters, seen = add_adapters(engine), []
     if how == "hook":
         model.blk[0].attn_q.register_forward_hook(lambda _, x, y: seen.append((y, y.clone())))
-    engine.warm_up()
     replies = [submit(engine, name, IDS[:58], 9 + 2 * i) for i, name in enumerate(NAMES)]
     if how == "added":
         engine.wait_for_token(replies[-1], 2)
@@ -184,7 +183,7 @@ def test_drafting_changes_no_reply(family):
 
 
 @SLOW
-@pytest.mark.parametrize("tiny", [tiny_gemma4, tiny_qwen_vision])
+@pytest.mark.parametrize("tiny", [tiny_gemma4, FAMILIES["qwen3vl"]])
 def test_an_image_beside_adapted_embeddings(tiny):
     engine = Engine(floats(tiny()), load_projector(tiny().mmproj(), "cpu", "float32"), parallel=4)
     content = [{"type": "image", "data": noise(64, 64)}, {"type": "text", "text": "What is it?"}]

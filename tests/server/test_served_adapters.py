@@ -96,6 +96,7 @@ def test_what_the_option_means(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_command_serves_named_adapters_beside_an_unnamed_one(tmp_path):
     model = load_model(tiny_llama().gguf("Q4_K_M"), "cpu")
     paths = {"a": tmp_path / "a.gguf", "b": tmp_path / "b", "all": tmp_path / "all.gguf"}

@@ -39,8 +39,8 @@ def add_adapters(engine):
     layers = [name for name in linear_layers(model) if ".experts." not in name]
     adapters = {
         "all": seeded_adapter(model, 1, layers, rank=3, alpha=6),
-        "wide": seeded_adapter(model, 2, ["blk.1.attn_*", *tables], rank=19),
-        "head": seeded_adapter(model, 3, "blk.0.attn_*", rank=3, retrain=["token_embd", "output"]),
+        "wide": seeded_adapter(model, 2, [*layers[1::3], *tables], rank=19),
+        "head": seeded_adapter(model, 3, layers[:2], rank=3, retrain=["token_embd", "output"]),
     }
     for name, adapter in adapters.items():
         engine.add_adapter(name, adapter)
