@@ -239,7 +239,9 @@ def attention(
         return mixed.flatten(1)[None]
 
     heads = [x.unflatten(-1, (-1, layer.head_size)) for x in projections]
-    points = HookPoints(weights=weights_seen) if callable(weights_seen) else weights_seen
+    points = (
+        weights_seen if isinstance(weights_seen, HookPoints) else HookPoints(weights=weights_seen)
+    )
     observe = points.observer(always=context.exact)
     queries, *own = (_call(norm, x) for norm, x in zip(norms, heads, strict=True))
     queries = pass_through(points.queries, reference.rotate(queries, rotation))

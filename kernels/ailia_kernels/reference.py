@@ -1,8 +1,9 @@
 """Every operation in plain PyTorch: the truth for the CPU and CUDA kernels, and their fallback."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import gguf
 import torch
@@ -317,7 +318,8 @@ def rotate_and_store(
     return rotate(queries, rotation)
 
 
-class Observer(NamedTuple):
+@dataclass(frozen=True)
+class Observer:
     """An `observe` for `attend` that also sees the scores, and may replace them."""
 
     scores: Callable[[Tensor], Tensor]
