@@ -123,8 +123,9 @@ def test_ptx_replays_a_batch_of_different_adapters_over_an_attached_one():
     path, names, prompts = tiny_llama().gguf("Q8_0"), ["all", None, "wide", "head"], prompts_of(1)
 
     def replies(model, warm_up=False):
+        add_adapters(engine := Engine(model, n_ctx=64, parallel=4, chunk=1))
         attach_factors(model, seeded_adapter(model, 7, "attn_[qv]", rank=3))
-        add_adapters(engine := Engine(model.requires_grad_(False), n_ctx=64, parallel=4, chunk=1))
+        model.requires_grad_(False)
         if warm_up:
             engine.warm_up()
             captures = card.graphs.captures

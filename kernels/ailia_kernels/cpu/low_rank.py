@@ -3,20 +3,21 @@
 A row's sums have one order whatever rows stand beside it, so a batch changes none of its bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import reference
 from ..operands import LowRank, LowRankTable, Norm, check_low_rank
-from .language import F32, I64, LANES, PREFETCH_BYTES, Builder, Pointer, Value, Variable
+from .language import F32, I64, LANES, PREFETCH_BYTES, Builder, Pointer, Value, Variable, Vectors
 from .launch import Kernel, Launch, run, tasks_for
 from .memory import empty
 from .rows import check_indices, rms_norm, vectorizable
 
 _RANKS_AT_ONCE = 4  # rows of `a` that are read side by side
-_ROWS_AT_ONCE = 16  # that share each transposed piece of `b`
+_ROWS_IN_REGISTERS = 4
+_ROWS_AT_ONCE = 32  # that share each transposed piece of `b`
 _BYTES_PER_TASK = 1 << 18
 
 
@@ -62,15 +63,24 @@ def shrink(
                 narrow[row * stride + first + j] = total.value.sum() * factor
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Interleaving the two halves once for each bit of a lane's number transposes a square."""
-    half = LANES // 2
-    low = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
-    high = [lane + half for lane in low]
-    for _ in range(half.bit_length()):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [first.pick(order, second) for first, second in pairs for order in (low, high)]
-    return vectors
+def _columns(b: Pointer, rank: Value, count: int) -> Iterator[Value]:
+    """The first `count` columns of a tile of rows, each as a vector.
+
+    They are transposed in squares of four, so that no shuffle crosses 128 bits, which is slow.
+    """
+    low = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)]
+    high = [lane + 2 for lane in low]
+    for start in range(0, count, 4):
+        width, vectors = min(4, count - start), []
+        for first in range(4):
+            parts = [b.load(row * rank + start, width) for row in range(first, LANES, 4)]
+            parts = [part.pick([min(i, width - 1) for i in range(4)]) for part in parts]
+            halves = parts[0].pick(range(8), parts[1]), parts[2].pick(range(8), parts[3])
+            vectors.append(halves[0].pick(range(LANES), halves[1]))
+        for _ in range(2):
+            pairs = zip(vectors[:2], vectors[2:], strict=True)
+            vectors = [one.pick(order, other) for one, other in pairs for order in (low, high)]
+        yield from vectors[:width]
 
 
 @Kernel
@@ -126,17 +136,31 @@ def _add_piece(
 ) -> None:
     """What `count` columns of one tile of `b`, from `column` on, add to these rows."""
     (b, narrow, out), (rank, stride, out_stride) = places, sizes
-    pieces = []
     for lane in range(LANES):
         b.prefetch(lane * rank + column + PREFETCH_BYTES // 4)
-        piece = b.load(lane * rank + column, count)
-        pieces.append(piece.pick([min(i, count - 1) for i in range(LANES)]))
-    columns = _transposed(pieces)[:count]
-    for row in k.loop(*rows):
-        total = out.load(row * out_stride)
+
+    def add(columns: Iterable[Value], *some: Value) -> None:
+        totals = [out.load(row * out_stride) for row in some]
         for j, weights in enumerate(columns):
-            total += weights * narrow[row * stride + column + j]
-        out.store(row * out_stride, total)
+            for i, row in enumerate(some):
+                totals[i] += weights * narrow[row * stride + column + j]
+        for row, total in zip(some, totals, strict=True):
+            out.store(row * out_stride, total)
+
+    first, stop = rows
+    with k.when(stop - first < 2):  # each column is used as it is made, and stays in registers
+        add(_columns(b + column, rank, count), first)
+    with k.when(stop - first > 1):
+        kept = k.scratch(count * LANES)
+        for j, weights in enumerate(_columns(b + column, rank, count)):
+            kept.store(j * LANES, weights)
+        singles = stop - (stop - first) % _ROWS_IN_REGISTERS
+        for row in k.loop(first, singles, _ROWS_IN_REGISTERS):
+            k.forget_loads()
+            add(Vectors(kept, count), *(row + i for i in range(_ROWS_IN_REGISTERS)))
+        for row in k.loop(singles, stop):
+            k.forget_loads()
+            add(Vectors(kept, count), row)
 
 
 def add_low_rank(

@@ -111,6 +111,9 @@ def _expand(narrow, own, token, stride, out, outputs, b, entries, rank, OUTPUTS:
     first = tl.program_id(0) * OUTPUTS
     output, number = first + tl.arange(0, OUTPUTS), tl.max(own)
     if first < outputs:
+        place = out + token[:, None] * outputs + output[None, :]
+        changed = (own > 0)[:, None] & (output < outputs)[None, :]
+        before = tl.load(place, changed, 0).to(tl.float32)
         total = tl.zeros((token.shape[0], OUTPUTS), tl.float32)
         while number > 0:
             own_b, own_rank = _entry(b, entries, number, rank, 1)
@@ -124,9 +127,8 @@ def _expand(narrow, own, token, stride, out, outputs, b, entries, rank, OUTPUTS:
                 change = _times_transposed(inputs, weights.to(tl.float32), change)
             total = tl.where(ours, change, total)
             number = tl.max(tl.where(own < number, own, 0))
-        place = out + token[:, None] * outputs + output[None, :]
-        changed = (own > 0)[:, None] & (output < outputs)[None, :]
-        tl.store(place, tl.load(place, changed, 0).to(tl.float32) + total, changed)
+        tl.debug_barrier()  # several warps may have loaded what one stores
+        tl.store(place, before + total, changed)
 
 
 @triton.jit(do_not_specialize=["numbers", "count", "tokens"])
