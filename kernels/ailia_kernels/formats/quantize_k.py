@@ -1,4 +1,4 @@
-"""Quantizers for the K-quants, which the gguf package can only read.
+"""Quick quantizers for Q4_K, Q5_K and Q6_K, where all weights matter alike.
 
 A block of 256 weights is cut into groups. Each group has a small integer scale (and, in Q4_K and
 Q5_K, an offset) that multiplies one float16 of the block. We try several grids for each group,
@@ -11,7 +11,9 @@ included, runs along contiguous memory.
 import torch
 from torch import Tensor
 
-__all__ = ["quantize_q4_k", "quantize_q5_k", "quantize_q6_k"]
+from .quantize_packing import Scales, pack_q4_k, pack_q5_k, pack_q6_k
+
+__all__ = ["peak", "quantize_q4_k", "quantize_q5_k", "quantize_q6_k", "reciprocal", "to_half"]
 
 _TINY = 1e-30
 _SMALLEST_HALF = 2.0**-24
@@ -24,35 +26,27 @@ _PEAK_LEVELS = (32.3, 32.0, 31.7, 31.3, 31.0, 30.7, 30.0, 29.0)
 
 def quantize_q4_k(blocks: Tensor) -> Tensor:
     """float32 `blocks` [n, 256] as Q4_K, uint8 [n, 144]."""
-    header, levels = _fit_with_offsets(blocks, top=15)
-    return torch.cat([header, _interleave(levels.view(-1, 4, 2, 32), bits=4)], dim=1)
+    return pack_q4_k(*_fit_with_offsets(blocks, top=15))
 
 
 def quantize_q5_k(blocks: Tensor) -> Tensor:
     """float32 `blocks` [n, 256] as Q5_K, uint8 [n, 176]."""
-    header, levels = _fit_with_offsets(blocks, top=31)
-    high = _interleave((levels >> 4).view(-1, 1, 8, 32), bits=1)
-    low = _interleave((levels & 15).view(-1, 4, 2, 32), bits=4)
-    return torch.cat([header, high, low], dim=1)
+    return pack_q5_k(*_fit_with_offsets(blocks, top=31))
 
 
 def quantize_q6_k(blocks: Tensor) -> Tensor:
     """float32 `blocks` [n, 256] as Q6_K, uint8 [n, 210]."""
     x = blocks.view(-1, 16).T.contiguous()
     scale = _search_scale(x).view(-1, 16)
-    unit = _to_half(_peak(scale, dim=1)[:, None] / -128)
-    multiple = (scale * _reciprocal(unit.float())).round_().clamp_(-128, 127)
-    levels = (x * _reciprocal(multiple * unit.float()).view(-1)).round_().clamp_(-32, 31).add_(32)
-    levels = levels.to(torch.uint8).T.contiguous()
-    low = _interleave((levels & 15).view(-1, 2, 2, 64), bits=4)
-    high = _interleave((levels >> 4).view(-1, 2, 4, 32), bits=2)
-    scales = multiple.to(torch.int8).view(torch.uint8)
-    return torch.cat([low, high, scales, unit.view(torch.uint8)], dim=1)
+    unit = to_half(peak(scale, dim=1)[:, None] / -128)
+    multiple = (scale * reciprocal(unit.float())).round_().clamp_(-128, 127)
+    levels = (x * reciprocal(multiple * unit.float()).view(-1)).round_().clamp_(-32, 31).add_(32)
+    return pack_q6_k(levels.to(torch.uint8).T.contiguous(), Scales(unit, multiple.to(torch.int8)))
 
 
 def _search_scale(x: Tensor) -> Tensor:
     """For each column, a scale such that x ≈ scale · level, with levels in -32..31."""
-    normalized = x * _reciprocal(-_peak(x, dim=0))
+    normalized = x * reciprocal(-peak(x, dim=0))
     levels, product = torch.empty_like(x), torch.empty_like(x)
     scales, gains = [], []
     for peak_level in _PEAK_LEVELS:
@@ -63,29 +57,21 @@ def _search_scale(x: Tensor) -> Tensor:
     return _best(gains, scales)[0]
 
 
-def _fit_with_offsets(blocks: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """The 16 header bytes of each block, and its levels in 0..top: x ≈ scale · level - offset."""
+def _fit_with_offsets(blocks: Tensor, top: int) -> tuple[Tensor, Scales, Scales]:
+    """Each block's levels in 0..top, its scales and its offsets: x ≈ scale · level - offset."""
     x = blocks.view(-1, 32).T.contiguous()
     scale, offset = _search_scale_and_offset(x, top)
     scale_unit, scales = _to_six_bits(scale)
     offset_unit, offsets = _to_six_bits(offset)
     scale, offset = (scales * scale_unit.float()).view(-1), (offsets * offset_unit.float()).view(-1)
-    levels = (x + offset).mul_(_reciprocal(scale)).round_().clamp_(0, top)
-
-    # Groups 0-3 have a byte each; groups 4-7 get a nibble, and the two spare bits of those bytes.
-    header = [
-        scale_unit.view(torch.uint8),
-        offset_unit.view(torch.uint8),
-        scales[:, :4] | scales[:, 4:] >> 4 << 6,
-        offsets[:, :4] | offsets[:, 4:] >> 4 << 6,
-        scales[:, 4:] & 15 | offsets[:, 4:] << 4,
-    ]
-    return torch.cat(header, dim=1), levels.to(torch.uint8).T.contiguous()
+    levels = (x + offset).mul_(reciprocal(scale)).round_().clamp_(0, top)
+    codes = levels.to(torch.uint8).T.contiguous()
+    return codes, Scales(scale_unit, scales), Scales(offset_unit, offsets)
 
 
 def _search_scale_and_offset(x: Tensor, top: int) -> tuple[Tensor, ...]:
     lowest = x.amin(0).clamp_(max=0)  # the format has no negative offsets
-    normalized = (x - lowest).mul_(_reciprocal(x.amax(0) - lowest))
+    normalized = (x - lowest).mul_(reciprocal(x.amax(0) - lowest))
     size, sum_x = len(x), x.sum(0)
     levels, product = torch.empty_like(x), torch.empty_like(x)
     scales, offsets, gains = [], [], []
@@ -114,29 +100,22 @@ def _best(gains: list[Tensor], *candidates: list[Tensor]) -> tuple[Tensor, ...]:
 def _to_six_bits(values: Tensor) -> tuple[Tensor, Tensor]:
     """Each block's eight values as one float16 unit and eight multiples of it."""
     values = values.view(-1, 8)
-    unit = _to_half(values.amax(1, keepdim=True) / 63)
-    return unit, (values * _reciprocal(unit.float())).round_().clamp_(0, 63).to(torch.uint8)
+    unit = to_half(values.amax(1, keepdim=True) / 63)
+    return unit, (values * reciprocal(unit.float())).round_().clamp_(0, 63).to(torch.uint8)
 
 
-def _to_half(unit: Tensor) -> Tensor:
+def to_half(unit: Tensor) -> Tensor:
     """Rounds subnormal units away from zero: they are coarse, and too small a unit clips scales."""
     outward = (unit.abs() / _SMALLEST_HALF).ceil_().mul_(_SMALLEST_HALF).copysign(unit)
     return outward.half()
 
 
-def _peak(values: Tensor, dim: int) -> Tensor:
+def peak(values: Tensor, dim: int) -> Tensor:
     """The value of largest magnitude, with its sign."""
     lowest, highest = values.amin(dim), values.amax(dim)
     return torch.where(highest > -lowest, highest, lowest)
 
 
-def _reciprocal(values: Tensor) -> Tensor:
+def reciprocal(values: Tensor) -> Tensor:
+    """1 / `values`, or 0 where they are too small to divide by."""
     return torch.where(values.abs() > _TINY, 1 / values, 0)
-
-
-def _interleave(fields: Tensor, bits: int) -> Tensor:
-    """[blocks, runs, fields of a byte, bytes of a run] to [blocks, bytes], first field lowest."""
-    packed = fields[:, :, 0].clone()
-    for index in range(1, fields.shape[2]):
-        packed |= fields[:, :, index] << index * bits
-    return packed.flatten(1)
