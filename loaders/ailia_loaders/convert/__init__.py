@@ -28,14 +28,16 @@ from ailia_loaders.convert import (
 )
 from ailia_loaders.convert.checkpoint import Checkpoint, Conversion, read_json
 from ailia_loaders.convert.file_types import FILE_TYPES, FileType, check_type, choose_types
+from ailia_loaders.convert.imatrix import ImportanceMatrix, read_imatrix
 from ailia_loaders.convert.requantizing import TensorTypes, override_types, requantize
 from ailia_loaders.convert.weightless import WeightlessCheckpoint
-from ailia_loaders.convert.writer import TensorSource, write_gguf
+from ailia_loaders.convert.writer import Plan, TensorSource, write_gguf
 from ailia_loaders.errors import UnsupportedError
 
 __all__ = [
     "FILE_TYPES",
     "VERSION",
+    "ImportanceMatrix",
     "TensorSource",
     "check_model",
     "check_projector",
@@ -44,6 +46,7 @@ __all__ = [
     "convert",
     "convert_projector",
     "has_projector",
+    "read_imatrix",
     "requantize",
     "write_gguf",
 ]
@@ -106,16 +109,20 @@ def convert(
     output: StrPath,
     type: str = "Q4_K_M",
     tensor_types: TensorTypes | None = None,
+    imatrix: StrPath | ImportanceMatrix | None = None,
 ) -> None:
     """Writes the language model of the checkpoint in `source_folder` as the GGUF `output`.
 
     `type` is one of `FILE_TYPES`. `tensor_types` maps patterns of tensor names to other types.
+    `imatrix` is an importance matrix or its file: the columns with large inputs get less error.
     """
     file_type = check_type(type)
+    importance = None if imatrix is None else read_imatrix(imatrix)
     checkpoint = Checkpoint(Path(source_folder))
     metadata, tensors = _converter(MODELS, checkpoint, "model")(checkpoint)
     metadata |= {"general.type": "model", **_sampling_defaults(checkpoint)}
-    _write(checkpoint, Path(output), (metadata, tensors), file_type, tensor_types)
+    plan = _plan(checkpoint, (metadata, tensors), file_type, tensor_types, imatrix is not None)
+    write_gguf(output, *(plan if importance is None else importance.apply(plan)))
 
 
 def convert_projector(source_folder: StrPath, output: StrPath, type: str = "F16") -> None:
@@ -126,7 +133,7 @@ def convert_projector(source_folder: StrPath, output: StrPath, type: str = "F16"
         raise UnsupportedError(f"{source_folder} has no image or audio encoder, so no projector")
     metadata, tensors = _converter(PROJECTORS, checkpoint, "projector")(checkpoint)
     metadata |= {"general.architecture": "clip", "general.type": "mmproj"}
-    _write(checkpoint, Path(output), (metadata, tensors), file_type)
+    write_gguf(output, *_plan(checkpoint, (metadata, tensors), file_type))
 
 
 def has_projector(source_folder: StrPath) -> bool:
@@ -171,13 +178,13 @@ def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, object]:
     return defaults
 
 
-def _write(
+def _plan(
     checkpoint: Checkpoint,
-    output: Path,
     conversion: Conversion,
     file_type: FileType,
     tensor_types: TensorTypes | None = None,
-) -> None:
+    weighted: bool = False,
+) -> Plan:
     metadata, tensors = conversion
     general = {
         "general.name": checkpoint.name,
@@ -186,5 +193,6 @@ def _write(
     }
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     packed = {name: tensor.packed_as for name, tensor in tensors.items() if tensor.packed_as}
-    types = choose_types(shapes, file_type) | packed | override_types(shapes, tensor_types)
-    write_gguf(output, general | metadata, tensors, types, inputs=checkpoint.files())
+    types = choose_types(shapes, file_type, weighted) | packed
+    types |= override_types(shapes, tensor_types)
+    return Plan(general | metadata, tensors, types, list(checkpoint.files()))

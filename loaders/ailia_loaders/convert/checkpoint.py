@@ -78,6 +78,16 @@ class Checkpoint:
         beside = [path for path in self.folder.iterdir() if path.suffix != ".gguf"]
         return [path for path in {*beside, *self._locations.values()} if path.is_file()]
 
+    def float_type(self) -> str:
+        """The narrowest of F16, BF16 and F32 that holds its matrices unchanged."""
+        found = set()
+        for path in set(self._locations.values()):
+            with open_weights(path) as file:
+                slices = map(file.get_slice, file.keys())
+                found |= {each.get_dtype() for each in slices if len(each.get_shape()) > 1}
+        found.discard("U8")  # MXFP4
+        return found.pop() if found in ({"F16"}, {"BF16"}) else "F32"
+
     def optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 

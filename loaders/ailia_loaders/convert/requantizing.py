@@ -14,11 +14,20 @@ from gguf import GGUFValue, GGUFValueType
 from ailia_kernels import Packed, reference
 from ailia_kernels.formats.quantize import QUANTIZERS
 from ailia_loaders.convert.file_types import FILE_TYPES, Shapes, check_type, choose_types
-from ailia_loaders.convert.writer import TensorSource, write_gguf
+from ailia_loaders.convert.imatrix import ImportanceMatrix, read_imatrix
+from ailia_loaders.convert.writer import Plan, TensorSource, write_gguf
 from ailia_loaders.errors import InvalidInputError, UnsupportedError
 from ailia_loaders.gguf.file import GGUFFile
 
-__all__ = ["KEEP", "TensorTypes", "override_types", "requantize", "stored_tensor", "typed_metadata"]
+__all__ = [
+    "KEEP",
+    "TensorTypes",
+    "override_types",
+    "plan_requantizing",
+    "requantize",
+    "stored_tensor",
+    "typed_metadata",
+]
 
 TensorTypes = Mapping[str, str]  # from a regular expression for names to a type's name
 
@@ -32,9 +41,21 @@ def requantize(
     output: str | os.PathLike[str],
     type: str = "Q4_K_M",
     tensor_types: TensorTypes | None = None,
+    imatrix: str | os.PathLike[str] | ImportanceMatrix | None = None,
 ) -> None:
-    """Writes a GGUF's tensors in new types. One whose type does not change keeps its bytes."""
+    """Writes a GGUF's tensors in new types. One whose type does not change keeps its bytes.
+
+    `source` is the GGUF. The other arguments are as for `convert`.
+    """
     file = source if isinstance(source, GGUFFile) else GGUFFile(source)
+    plan = plan_requantizing(file, type, tensor_types, weighted=imatrix is not None)
+    write_gguf(output, *(plan if imatrix is None else read_imatrix(imatrix).apply(plan)))
+
+
+def plan_requantizing(
+    file: GGUFFile, type: str, tensor_types: TensorTypes | None, weighted: bool
+) -> Plan:
+    """What `requantize` writes. `weighted` is as for `choose_types`."""
     file.require("general.architecture")
     if empty := [name for name, t in file.tensors.items() if not t.shape or not t.n_bytes]:
         raise UnsupportedError(f"{file.path}: the tensor {empty[0]} has no rows to write")
@@ -43,13 +64,13 @@ def requantize(
     types = {name: tensor.type for name, tensor in file.tensors.items()}
     if type.upper() != KEEP:
         file_type = check_type(type)
-        mix = choose_types(shapes, file_type)
+        mix = choose_types(shapes, file_type, weighted)
         types |= {name: mix[name] for name in _matrices(shapes)}
         metadata["general.file_type"] = int(file_type.code)
     types |= override_types(shapes, tensor_types)
     metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     tensors = {name: stored_tensor(file, name, types[name]) for name in shapes}
-    write_gguf(output, metadata, tensors, types, inputs=file.paths)
+    return Plan(metadata, tensors, types, list(file.paths))
 
 
 def override_types(shapes: Shapes, tensor_types: TensorTypes | None) -> dict[str, Type]:
@@ -105,7 +126,7 @@ def stored_tensor(file: GGUFFile, name: str, type: Type) -> TensorSource:
             yield part
             file.release(name)
 
-    return TensorSource(stored.shape, pieces)
+    return TensorSource(stored.shape, pieces, type if type == stored.type else None)
 
 
 def _matrices(shapes: Shapes) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, NamedTuple, Self
 
 import gguf
 import numpy as np
@@ -17,10 +17,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ailia_kernels.formats.quantize import quantize
+from ailia_kernels.formats.quantize_search import SCHEMES
 from ailia_loaders.errors import BrokenFileError, FileAccessError, InvalidInputError
 from ailia_loaders.termination import unwinding_on_termination
 
-__all__ = ["TensorSource", "replacing", "write_gguf"]
+__all__ = ["Plan", "TensorSource", "check_output", "progress_bar", "replacing", "write_gguf"]
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ class TensorSource:
     `pieces()` yields it in order: either floats, in whole rows, which the writer quantizes, or
     uint8 bytes that are already packed in the type it is written as. With `packed_as`, they are
     rows of that type, which is then the one to write unless a user names another.
+    `importance` [matrices, columns] weights the columns' errors, for each expert of a stack.
     """
 
     shape: tuple[int, ...]  # in PyTorch's order
     pieces: Callable[[], Iterable[torch.Tensor]]
     packed_as: GGMLQuantizationType | None = None
+    importance: torch.Tensor | None = None
 
     @classmethod
     def of(cls, values: torch.Tensor) -> Self:
@@ -52,6 +55,23 @@ class TensorSource:
             yield change(whole.view(self.shape).float())
 
         return TensorSource(tuple(change(torch.empty(self.shape, device="meta")).shape), pieces)
+
+
+class Plan(NamedTuple):
+    """A file that is yet to be written: the arguments of `write_gguf` after its path."""
+
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorSource]
+    types: dict[str, GGMLQuantizationType]
+    inputs: list[Path]
+
+    def rounded(self) -> list[str]:
+        """The tensors that will be quantized to a type for which their inputs matter."""
+        return [
+            name
+            for name, tensor in self.tensors.items()
+            if self.types[name] in SCHEMES and self.types[name] != tensor.packed_as
+        ]
 
 
 def write_gguf(
@@ -77,7 +97,7 @@ def write_gguf(
     for name, tensor in tensors.items():
         writer.add_tensor_info(name, tensor.shape, np.dtype("float32"), sizes[name], types[name])
 
-    with replacing(path, inputs) as partial, closing(writer), _progress() as progress:
+    with replacing(path, inputs) as partial, closing(writer), progress_bar() as progress:
         writer.write_header_to_file(partial)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -86,10 +106,8 @@ def write_gguf(
         task = progress.add_task(f"Writing {path.name}", total=sum(sizes.values()))
         for name, tensor in tensors.items():
             written = 0
-            for piece in tensor.pieces():
-                if tensor.packed_as not in (None, types[name]):
-                    piece = torch.from_numpy(gguf.dequantize(piece.numpy(), tensor.packed_as))
-                count = _write_piece(file, name, piece, types[name])
+            for piece in _packed_pieces(name, tensor, types[name]):
+                count = file.write(piece.cpu().contiguous().numpy().data)
                 written += count
                 progress.advance(task, count)
             if written != sizes[name]:
@@ -102,15 +120,27 @@ def write_gguf(
         os.fsync(file.fileno())
 
 
-def _write_piece(
-    file: IO[bytes], name: str, piece: torch.Tensor, type: GGMLQuantizationType
-) -> int:
-    if piece.dtype != torch.uint8:
-        try:
-            piece = quantize(piece.reshape(-1, piece.shape[-1]), type)
-        except ValueError as error:
-            raise BrokenFileError(f"tensor {name} cannot be written: {error}") from error
-    return file.write(piece.cpu().contiguous().numpy().data)
+def _packed_pieces(
+    name: str, tensor: TensorSource, type: GGMLQuantizationType
+) -> Iterator[torch.Tensor]:
+    done = 0
+    for piece in tensor.pieces():
+        if tensor.packed_as not in (None, type):
+            piece = torch.from_numpy(gguf.dequantize(piece.numpy(), tensor.packed_as))
+        if piece.dtype == torch.uint8:
+            yield piece
+            continue
+        rows = piece.reshape(-1, piece.shape[-1])
+        while len(rows):
+            count, importance = len(rows), None
+            if tensor.importance is not None:  # a piece may end one expert and begin the next
+                matrix, row = divmod(done, tensor.shape[-2])
+                count, importance = min(count, tensor.shape[-2] - row), tensor.importance[matrix]
+            try:
+                yield quantize(rows[:count], type, importance)
+            except ValueError as error:
+                raise BrokenFileError(f"tensor {name} cannot be written: {error}") from error
+            rows, done = rows[count:], done + count
 
 
 def _n_bytes(name: str, shape: tuple[int, ...], type: GGMLQuantizationType) -> int:
@@ -131,15 +161,20 @@ def _typed(value: Any) -> GGUFValue:
     return GGUFValue(value, type)
 
 
+def check_output(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuses a `path` that is one of `inputs`, or is there and is no file."""
+    if path.exists():
+        if not path.is_file():
+            raise InvalidInputError(f"the output {path} is a folder or a device, not a file")
+        if any(path.samefile(source) for source in inputs):
+            raise InvalidInputError(f"the output {path} is one of the input files")
+
+
 @contextmanager
 def replacing(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
     """A path beside `path` that takes its place if the block succeeds, and is removed if not."""
     try:
-        if path.exists():
-            if not path.is_file():
-                raise InvalidInputError(f"the output {path} is a folder or a device, not a file")
-            if any(path.samefile(source) for source in inputs):
-                raise InvalidInputError(f"the output {path} is one of the input files")
+        check_output(path, inputs)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{secrets.token_hex(8)}.partial")
         with unwinding_on_termination():
@@ -154,7 +189,8 @@ def replacing(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
         raise FileAccessError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _progress() -> Progress:
+def progress_bar() -> Progress:
+    """One on stderr, which leaves stdout alone."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
