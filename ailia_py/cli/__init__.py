@@ -32,6 +32,7 @@ COMMANDS = {
     "doctor": "doctor",
     "convert": "convert",
     "train": "train",
+    "imatrix": "imatrix",
     "merge-lora": "merge_lora",
     "eval": "evaluate",
     "exec": "exec_script",

@@ -1,13 +1,16 @@
 """`ailia-py convert`: a safetensors checkpoint or a GGUF file in, a GGUF file out."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from ailia_loaders.text_file import read_text
 from ailia_py.errors import InvalidInputError, UnsupportedError
 
+from .imatrix import Chunks, Device, ParseSpecial, Threads, Window
 from .options import SOURCE_HELP, local_path
 from .terminal import note, size
 
@@ -28,7 +31,7 @@ def command(
             "--type",
             metavar="TYPE",
             show_default=_DEFAULT_TYPE,
-            help="F16, Q8_0, Q5_K_M, Q4_0 and so on. COPY keeps a GGUF's types.",
+            help="F16, Q8_0, Q5_K_M, IQ4_XS, Q3_K_M and so on. COPY keeps a GGUF's types.",
         ),
     ] = None,
     tensor_type: Annotated[
@@ -47,6 +50,23 @@ def command(
         ),
     ] = None,
     mmproj_type: Annotated[str, Option(metavar="TYPE", help="The projector's type.")] = "F16",
+    imatrix: Annotated[
+        Path | None,
+        Option(parser=local_path, metavar="FILE", help="An importance matrix, GGUF or `.dat`."),
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        Option(
+            parser=local_path,
+            metavar="FILE",
+            help="Run this text, and round with error feedback. Better than `--imatrix`; slower.",
+        ),
+    ] = None,
+    n_ctx: Window = 0,
+    chunks: Chunks = None,
+    parse_special: ParseSpecial = False,
+    device: Device = None,
+    threads: Threads = 0,
 ) -> None:
     """Convert safetensors weights to GGUF, or requantize a GGUF file."""
     from ailia_loaders.convert import (
@@ -56,8 +76,11 @@ def command(
         convert,
         convert_projector,
         has_projector,
+        read_imatrix,
+        requantize,
     )
     from ailia_loaders.convert.requantizing import KEEP
+    from ailia_loaders.convert.writer import check_output
     from ailia_loaders.hub.model_folder import MissingFileError
     from ailia_loaders.hub.sources import names_gguf, resolve_checkpoint
 
@@ -68,6 +91,34 @@ def command(
             check_type(name)
     if mmproj and mmproj.resolve() == output.resolve():
         raise InvalidInputError(f"the model and its projector cannot both be written to {output}")
+    if imatrix and calibrate:
+        raise InvalidInputError("--calibrate measures all that --imatrix holds; give one of them")
+    if not calibrate and (n_ctx or chunks or parse_special or device or threads):
+        raise InvalidInputError(
+            "--n-ctx, --chunks, --parse-special, --device and --threads need --calibrate"
+        )
+    matrix, text = imatrix and read_imatrix(imatrix), calibrate and read_text(calibrate)
+    for path in filter(None, (output, mmproj)):
+        check_output(path, filter(None, (imatrix, calibrate)))
+
+    def write_model(path: Path, type: str) -> None:
+        if text is None:
+            (convert if path.is_dir() else requantize)(path, output, type, patterns, matrix)
+            return
+        from ailia_py.engine.threads import default_threads, usable_cores, using_threads
+        from ailia_py.research import calibration
+
+        with using_threads(min(threads, usable_cores()) or default_threads()):
+            calibration.calibrate(
+                path,
+                text,
+                {output: type},
+                patterns,
+                n_ctx=n_ctx,
+                windows=chunks,
+                special=parse_special,
+                device=device,
+            )
 
     def check(folder: Path) -> None:
         check_model(folder)
@@ -80,11 +131,11 @@ def command(
             folder = resolve_checkpoint(source, check)
     if folder is None:
         type = type or (KEEP if names_type else _DEFAULT_TYPE)
-        _requantize(source, output, type, patterns, mmproj, mmproj_type)
+        _requantize(source, output, type, write_model, mmproj, mmproj_type)
     elif mmproj and not has_projector(folder):
         raise InvalidInputError(f"{source} has no image or audio encoder; drop --mmproj")
     else:
-        convert(folder, output, type or _DEFAULT_TYPE, patterns)
+        write_model(folder, type or _DEFAULT_TYPE)
         if mmproj:
             convert_projector(folder, mmproj, mmproj_type)
     for path in filter(None, (output, mmproj)):
@@ -106,7 +157,7 @@ def _requantize(
     source: str,
     output: Path,
     type: str,
-    patterns: dict[str, str],
+    write_model: Callable[[Path, str], None],
     mmproj: Path | None,
     mmproj_type: str,
 ) -> None:
@@ -136,6 +187,6 @@ def _requantize(
         for target in filter(Path.exists, (output, mmproj)):
             if any(map(target.samefile, [*file.paths, projector])):
                 raise InvalidInputError(f"the output {target} is one of the input files")
-    requantize(file, output, type, patterns)
+    write_model(file.path, type)
     if mmproj and projector:
         requantize(projector, mmproj, mmproj_type)

@@ -14,7 +14,7 @@ from ailia_py.engine import KVCache
 from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models import Decoder
 
-__all__ = ["Comparison", "Estimate", "Evaluation", "evaluate"]
+__all__ = ["Comparison", "Estimate", "Evaluation", "evaluate", "text_windows"]
 
 DEFAULT_WINDOW = 512
 _MIN_WINDOW = 8
@@ -80,15 +80,14 @@ def evaluate(
     models = [model] if against is None else [model, against]
     if against is not None:
         _check_vocabularies(model, against)
-    n_ctx = n_ctx or min(DEFAULT_WINDOW, *(each.config.context_length for each in models))
-    ids = _windows(model, text, n_ctx, windows)
+    ids = text_windows(models, text, n_ctx, windows)
     by_layer = len(models) == 2 and len({(len(m.blk), m.config.width) for m in models}) == 1
     tally = _Tally(models)
     for window in track(ids.unbind()):
         for targets, outputs in _run_window(models, window, by_layer):
             tally.add(targets, outputs)
             outputs.clear()  # or these logits would live on beside the next
-    return tally.result(n_ctx, len(ids))
+    return tally.result(ids.shape[1], len(ids))
 
 
 def _check_vocabularies(model: Decoder, against: Decoder) -> None:
@@ -106,17 +105,24 @@ def _check_vocabularies(model: Decoder, against: Decoder) -> None:
     )
 
 
-def _windows(model: Decoder, text: str, n_ctx: int, most: int | None) -> Tensor:
-    """Token ids [windows, n_ctx]. Where the model wants a BOS, it replaces each one's first."""
+def text_windows(
+    models: Sequence[Decoder], text: str, n_ctx: int, most: int | None, special: bool = False
+) -> Tensor:
+    """The ids [windows, n_ctx] of `text`, for `models` of one vocabulary; the first `most` only.
+
+    Where the first model wants a BOS, it replaces each window's first token. `n_ctx` is as for
+    `evaluate`. With `special`, control tokens in the text are read as such.
+    """
+    n_ctx = n_ctx or min(DEFAULT_WINDOW, *(each.config.context_length for each in models))
     if n_ctx < _MIN_WINDOW or (most is not None and most < 1):
-        raise InvalidInputError(f"score at least one window, of at least {_MIN_WINDOW} tokens")
-    tokenizer = model.tokenizer
+        raise InvalidInputError(f"take at least one window, of at least {_MIN_WINDOW} tokens")
+    tokenizer = models[0].tokenizer
     bos = [tokenizer.bos_id] if tokenizer.add_bos else []
-    ids = [*bos, *tokenizer.encode(text.removesuffix("\n"), special=False)]
+    ids = [*bos, *tokenizer.encode(text.removesuffix("\n"), special=special)]
     count = min(len(ids) // n_ctx, most or len(ids))
     if not count:
         raise InvalidInputError(
-            f"the text is too short to score: it has {len(ids) - len(bos):,} tokens, and one "
+            f"the text is too short: it has {len(ids) - len(bos):,} tokens, and one "
             f"window takes {n_ctx:,}; give more text or a smaller n_ctx"
         )
     windows = torch.tensor(ids[: count * n_ctx]).view(count, n_ctx)
