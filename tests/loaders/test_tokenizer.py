@@ -383,3 +383,66 @@ def test_gemma4_reference_ids(shared):
     for case in json.loads((shared / "gemma4/reference/tokens.json").read_bytes()):
         assert tokenizer.encode(case["text"]) == case["ids"]
         assert tokenizer.decode(case["ids"], special=True) == case["text"].replace("▁", " ")
+
+
+def assert_exported_agrees(ours, exported, text):
+    encoding = exported.encode(text)
+    assert encoding.ids == ours.encode(text)
+    assert exported.decode(encoding.ids, False) == ours.decode(encoding.ids, special=True)
+    assert exported.decode(encoding.ids) == ours.decode(encoding.ids)
+
+
+EXPORTED_WORDS = dict.fromkeys(["café", "her", "a b", "<|user|>"], TokenType.USER_DEFINED)
+EXPORTED_BLANKS = dict.fromkeys(["  ", "\n\n", "\t"], TokenType.USER_DEFINED)
+EXPORTED = {
+    "gemma4": {"model": "gemma4", "extra_tokens": EXPORTED_WORDS | EXPORTED_BLANKS},
+    "llama": {"model": "llama", "extra_tokens": EXPORTED_WORDS},
+    "qwen2": {"model": "gpt2", "pre": "qwen2", "extra_tokens": EXPORTED_WORDS | EXPORTED_BLANKS},
+}
+MORE_EXPORTED = {
+    "phi3": {"model": "llama", "name": "Phi3", "extra_tokens": EXPORTED_WORDS},
+    "blanks": {"model": "llama", "extra_tokens": EXPORTED_BLANKS},
+    "gemma3": EXPORTED["gemma4"] | {"model": "llama", "add_space_prefix": False},
+    **{f"pre={name}": {"model": "gpt2", "pre": name} for name in ONE_OF_EACH_FAMILY},
+}
+
+
+@pytest.mark.parametrize("options", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", [*EXPORTED, *(pytest.param(each, marks=pytest.mark.slow) for each in MORE_EXPORTED)]
+)
+def test_the_exported_tokenizer_gives_our_ids_and_texts(kind, options):
+    keys = (EXPORTED | MORE_EXPORTED)[kind]
+    keys = metadata(**keys) | {"general.name": keys.get("name", "tiny")}
+    if options and kind != "blanks":
+        last = len(keys["tokenizer.ggml.tokens"]) - 1
+        added = {"lstrip": [1], "rstrip": [3], "single_word": [*range(last - 6, last)]}
+        keys |= {f"tokenizer.added_tokens.{name}": ids for name, ids in added.items()}
+    ours = Tokenizer(keys)
+    exported = tokenizers.Tokenizer.from_str(ours.to_tokenizers().to_str())
+    assert exported.get_vocab() == {text: token for token, text in enumerate(ours.tokens)}
+    pieces = st.sampled_from([*WORDS, *ADDED, *EXPORTED_WORDS, "cafe\u0301"]) | CHARACTERS
+
+    @settings(max_examples=100 if options else 25)
+    @given(st.lists(pieces, max_size=12).map("".join))
+    def check(text):
+        assert_exported_agrees(ours, exported, text)
+
+    check()
+
+
+def test_a_vocabulary_that_cannot_be_exported_exactly_says_so():
+    with pytest.warns(RuntimeWarning, match="ids may differ"):
+        Tokenizer(metadata("llama", EXPORTED_WORDS | EXPORTED_BLANKS)).to_tokenizers()
+
+
+@pytest.mark.slow
+def test_the_exported_gemma4_vocabulary(shared):
+    vocabulary = json.loads(lzma.decompress((shared / "gemma4/vocabulary.json.xz").read_bytes()))
+    keys = vocabulary | {"model": "gemma4", "eos_token_id": 106}
+    ours = Tokenizer({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    exported = ours.to_tokenizers()
+    cases = json.loads((shared / "gemma4/reference/tokens.json").read_bytes())
+    runs = [f"a{blank * count}b" for blank in "\n \t" for count in range(1, 70)]
+    for text in [*(case["text"] for case in cases), *runs, Path(__file__).read_text("utf-8")]:
+        assert_exported_agrees(ours, exported, text)

@@ -217,7 +217,12 @@ class AiliaForCausalLM(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """Keeps the ids beside the prompt's embeddings."""
+        """Keeps the ids beside the prompt's embeddings, and drops those that the cache holds."""
+        cache, mask = kwargs.get("cache"), kwargs.get("attention_mask")
+        is_whole = mask is not None and mask.shape == input_ids.shape
+        if cache is not None and is_whole and kwargs.get("next_sequence_length") is None:
+            # captum's own loop does not say how many are new.
+            kwargs["next_sequence_length"] = input_ids.shape[1] - cache.get_seq_length()
         inputs = super().prepare_inputs_for_generation(
             input_ids, inputs_embeds=inputs_embeds, **kwargs
         )

@@ -1,6 +1,7 @@
 """What `Tokenizer` does around the merges, said in the parts of the `tokenizers` library."""
 
 import re
+import warnings
 from typing import NamedTuple
 
 import tokenizers
@@ -32,13 +33,24 @@ def exported(
     """
     words = vocabulary.user_defined - markers
     cut_first = markers | vocabulary.blanks if spelling.space_prefix else markers
-    word_texts = [text for token in sorted(words) if (text := vocabulary.tokens[token])]
+    if spelling.space_prefix and vocabulary.blanks and (words or rstrip or vocabulary.lstrip):
+        warnings.warn(
+            "this vocabulary has a space prefix, added white space and added words or stripping "
+            "markers, which the tokenizers library cannot combine; ids may differ where they meet",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    word_patterns = [
+        re.escape(text) + r"(?!\w)" * (token in vocabulary.single_word)
+        for token in sorted(words)
+        if (text := vocabulary.tokens[token])
+    ]
     if spelling.model == "gpt2":
         if spelling.nfc:
             model.normalizer = normalizers.NFC()
         model.decoder = _byte_level_decoder(vocabulary, markers | words)
     else:
-        _spell_spaces(model, spelling, word_texts)
+        _spell_spaces(model, spelling, word_patterns)
     model.add_tokens(
         [
             AddedToken(
@@ -56,6 +68,7 @@ def exported(
 
 
 def _spell_spaces(model: tokenizers.Tokenizer, spelling: Spelling, words: list[str]) -> None:
+    """`words` are patterns for the added words, before which no prefix goes."""
     # Not in the normalizer, which would respell the added words too.
     steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Metaspace("▁", "never", False)]
     if spelling.model == "gemma4":
@@ -65,7 +78,7 @@ def _spell_spaces(model: tokenizers.Tokenizer, spelling: Spelling, words: list[s
     if spelling.space_prefix:
         prefixing: list[normalizers.Normalizer] = [normalizers.Prepend(" ")]
         if words:
-            before_word = rf"\A (?={'|'.join(map(re.escape, words))})"
+            before_word = rf"\A (?={'|'.join(words)})"
             prefixing.append(normalizers.Replace(Regex(before_word), ""))
         model.normalizer = normalizers.Sequence(prefixing)
         decoding.append(decoders.Strip(" ", 1, 0))
