@@ -66,6 +66,8 @@ class Phi3(Decoder):
         longest, past = x.shape[1], context.past
         if context.step is not None:
             longest = context.step.n_ctx or self.config.context_length
+        elif context.sequences is not None:
+            longest = int(context.positions.max()) + 1
         elif past is not None:
             longest = max(past.n_ctx, past.columns + longest)
             if past.columns and max(past.n_ctx, past.columns) <= self.short_context < longest:

@@ -199,6 +199,8 @@ def test_a_cache_never_mixes_phis_two_rotaries():
     short = view.decoder.short_context
     ids = torch.randint(20, 500, (1, short + 2))
     assert_close(view(ids).logits, tiny_phi4_mini().reference(ids).logits)
+    packed = view(ids, position_ids=torch.arange(short + 2)[None] % short).logits
+    assert_close(packed[:, :short], tiny_phi4_mini().reference(ids[:, :short]).logits)
     with pytest.raises(ContextFullError, match="another rotary"):
         view(ids[:, short:], cache=view(ids[:, :short]).cache)
 

@@ -53,7 +53,7 @@ class ReplayedBatch:
                 chunks = [
                     Chunk(i, row[kept].tolist(), wanted) for i, (row, kept) in enumerate(rows)
                 ]
-                logits = self._runner.run(chunks, may_replay=True)[0].clone()
+                logits = self._runner.run(chunks, may_replay=ids.shape[1] == 1)[0].clone()
             else:
                 self._runner.forget_replays()  # the cache may grow
                 logits = torch.cat(
