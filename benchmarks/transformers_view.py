@@ -29,7 +29,8 @@ def main():
 
     def through_the_engine(count, turn):
         prompt = engine.chat.raw_prompt([ids[0] + turn, *ids[1:]], add_bos=False)
-        return list(engine.submit(prompt, ailia_py.Sampling(temperature=0), max_tokens=count))
+        greedy = ailia_py.Sampling(temperature=0)
+        return list(engine.stream(engine.submit(prompt, greedy, max_tokens=count)))
 
     def through_transformers(count, turn):
         prompt = torch.tensor([[ids[0] + turn, *ids[1:]]], device=model.device)

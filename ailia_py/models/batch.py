@@ -17,6 +17,7 @@ class Past:
     # this index, and returns all of them, or at least as many as its window needs.
     extend: Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
     states: dict[int, Tensor]  # of recurrent layers, [batch, elements]; the pass replaces them
+    requires_grad: bool = False  # whether any of its tensors does
     n_ctx: int = 0  # how long the sequences may get, where that is known
 
 

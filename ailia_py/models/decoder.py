@@ -272,6 +272,8 @@ class Decoder(BlockStack):
         positions = positions if batch.positions is None else batch.positions.to(x.device)
         context = self.new_context(x, positions, None)
         context.past, context.sequences = batch.past, moved(batch.sequences, x.device)
+        if batch.past is not None and batch.past.requires_grad and torch.is_grad_enabled():
+            context.fused = context.may_fuse = False
         if real is not None:
             context.past_padding, context.padding = ~real[:, :first], ~real[:, first:]
         if batch.sequences is not None and (

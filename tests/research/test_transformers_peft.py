@@ -11,6 +11,7 @@ import ailia_py
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py.errors import InvalidInputError, UnsupportedError
 from support.tiny import tiny_gemma4, tiny_llama
+from support.tiny_families import tiny_decoder
 
 slow = pytest.mark.slow
 
@@ -181,3 +182,22 @@ def test_a_tied_head_is_still_known_as_one(tmp_path):
     ailia_py.save_model(decoder, tmp_path / "same.gguf")
     assert "output.weight" not in GGUFFile(tmp_path / "same.gguf").tensors
     assert len(ailia_py.attach_lora(decoder, "blk.0.attn_q", retrain=["token_embd", "output"])) == 3
+
+
+@slow
+@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_learnt_prompts_act_as_on_transformers_own_model(method, ids):
+    peft = pytest.importorskip("peft")
+    found = []
+    # llama's keys have another order in a GGUF, so a prefix is compared on Qwen.
+    tiny = tiny_decoder(model_type="qwen2")
+    for base in (view_of(tiny, "float32", "F32"), copy.deepcopy(tiny.reference)):
+        torch.manual_seed(0)
+        config = getattr(peft, method)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model = peft.get_peft_model(base, config)
+        loss = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids).loss
+        [trained] = [each for each in model.parameters() if each.requires_grad]
+        reply = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=3)
+        found.append((torch.autograd.grad(loss, trained)[0], reply.tolist()))
+    assert_close(found[0][0], found[1][0])
+    assert found[0][1] == found[1][1]

@@ -1,6 +1,8 @@
 """`to_transformers` against transformers' own models, on the same seeded weights."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -257,3 +259,80 @@ def test_what_cannot_work_is_refused(view, tmp_path):
         recurrent(IDS, cache=DynamicCache())
     with pytest.raises(InvalidInputError, match="another model"):
         recurrent(IDS, cache=view(IDS).cache)
+
+
+@slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_cache": False},
+        {"prefill_chunk_size": 4},
+        {"output_hidden_states": True, "output_attentions": True},
+        {"do_sample": True, "top_k": 5, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_other_ways_to_generate_equal_transformers(view, settings):
+    found = []
+    for model in (view, copy.deepcopy(tiny_llama().reference)):
+        torch.manual_seed(0)
+        with torch.inference_mode():
+            options = SETTINGS | settings | {"return_dict_in_generate": True}
+            found.append(model.generate(IDS, attention_mask=MASK, **options).sequences.tolist())
+    assert found[0] == found[1]
+
+
+@slow
+def test_a_view_drafts_for_another_and_a_reply_is_continued(view):
+    expected = view.generate(IDS[:1], **SETTINGS | {"max_new_tokens": 30})
+    assistant = view_of(tiny_llama(), "Q4_K_M", "packed")
+    drafted = view.generate(IDS[:1], assistant_model=assistant, **SETTINGS | {"max_new_tokens": 30})
+    assert drafted.tolist() == expected.tolist()
+    first = view.generate(IDS[:1], return_dict_in_generate=True, **SETTINGS)
+    second = view.generate(first.sequences, cache=first.cache, **SETTINGS)
+    assert second.tolist() == expected[:, :24].tolist()
+
+
+@slow
+@pytest.mark.parametrize("weights", ["packed", "bfloat16"])
+def test_an_attached_adapter_generates_as_in_the_engine(weights, adapt):
+    view = view_of(tiny_llama(), "Q4_K_M", weights)
+    adapt(view.decoder)
+    result = view.generate(IDS[:1], return_dict_in_generate=True, **SETTINGS)
+    assert result.cache.replayed is not None
+    reply = ailia_py.generate(view.decoder, IDS[0], max_tokens=5)
+    assert result.sequences[0, 14:].tolist() == reply.ids
+
+
+@slow
+def test_transforms_and_the_compiler_follow_an_exact_view():
+    view = view_of(tiny_llama(), "Q4_K_M", "packed", exact=True)
+    x = view.get_input_embeddings()(IDS)
+    with torch.enable_grad():
+        found = torch.func.grad(lambda x: view(inputs_embeds=x, labels=IDS).loss)(x)
+        view(inputs_embeds=x.requires_grad_(), labels=IDS).loss.backward()
+    assert_close(found, x.grad)
+    compiled = torch.compile(view.decoder, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(IDS), view(IDS).logits)
+
+
+@slow
+def test_only_the_view_imports_transformers():
+    program = (
+        "import sys, ailia_py; ailia_py.to_transformers; "
+        "ailia_py.generate(ailia_py.load_model(sys.argv[1], 'cpu'), 'Hello', max_tokens=1); "
+        "sys.exit('transformers' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, tiny_llama().gguf()], check=True)
+
+
+@pytest.mark.parametrize("build", FAMILIES[2:])
+def test_gradients_reach_earlier_tokens_through_the_cache(build):
+    view = view_of(build())
+    x = view.get_input_embeddings()(IDS).requires_grad_()
+    with torch.enable_grad():
+        whole = view(IDS, inputs_embeds=x).logits[:, 9:]
+        rest = view(IDS[:, 9:], cache=view(IDS[:, :9], inputs_embeds=x[:, :9]).cache).logits
+        found, expected = (torch.autograd.grad(y.square().sum(), x)[0] for y in (rest, whole))
+    assert_close(found[:, :9], expected[:, :9])

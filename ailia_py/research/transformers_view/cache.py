@@ -17,6 +17,8 @@ from .replayed import ReplayedBatch
 
 __all__ = ["AiliaCache", "past_of"]
 
+_OTHER_MODEL = "the cache was filled by another model, or before its blocks were changed"
+
 
 class AiliaCache(DynamicCache):
     """Keys and values by a block's position in `blk`. A block that writes none has an empty layer.
@@ -109,18 +111,20 @@ def past_of(cache: Cache, model: Decoder, rows: int) -> Past:
         )
     states, columns = model.layer_states(), cache.get_seq_length()
     sizes = {i: math.prod(s.shape) for i, s in states.items() if isinstance(s, RecurrentState)}
+    filled = {i: layer for i, layer in enumerate(cache.layers) if layer.get_seq_length()}
+    tracked = any(x.keys.requires_grad or x.values.requires_grad for x in filled.values())
     if not isinstance(cache, AiliaCache):
         if sizes:
             raise UnsupportedError(
                 f"a {type(cache).__name__} has no place for this model's recurrent states; "
                 "pass none, and go on with the one that it returns"
             )
-        return Past(columns, cache.update, {})
+        if columns and not filled.keys() >= states.keys():
+            raise InvalidInputError(_OTHER_MODEL)
+        return Past(columns, cache.update, {}, tracked)
     if not columns:
         cache.states = {i: torch.zeros(rows, n, device=model.device) for i, n in sizes.items()}
-    filled = {i for i, layer in enumerate(cache.layers) if layer.get_seq_length()}
-    if columns and (filled | cache.states.keys()) != states.keys():
-        raise InvalidInputError(
-            "the cache was filled by another model, or before its blocks were changed"
-        )
-    return Past(columns, cache.update, cache.states, cache.n_ctx)
+    if columns and (filled.keys() | cache.states.keys()) != states.keys():
+        raise InvalidInputError(_OTHER_MODEL)
+    tracked = tracked or any(state.requires_grad for state in cache.states.values())
+    return Past(columns, cache.update, cache.states, tracked, cache.n_ctx)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ailia_py.engine import KVCache
+from ailia_py.engine.locks import device_lock
 from ailia_py.engine.runner import Chunk, Runner
+from ailia_py.engine.transfer import follow_last_stream
 from ailia_py.models import Decoder
 
 __all__ = ["ReplayedBatch"]
@@ -17,7 +19,8 @@ class ReplayedBatch:
 
     def __init__(self, model: Decoder, rows: int, n_ctx: int) -> None:
         self._model, self._cache = model, KVCache(model, n_ctx, rows)
-        self._runner = Runner(model, self._cache)
+        self._runner, self._lock = Runner(model, self._cache), device_lock(*model.devices)
+        self._gpus = [device for device in model.devices if device.type == "cuda"]
         self._fingerprint = model.watcher.survey().fingerprint
         self._real = torch.ones(rows, 0, dtype=torch.bool)  # false at padding
         self.is_recurrent = bool(self._cache.recurrent.layers)
@@ -47,13 +50,17 @@ class ReplayedBatch:
             and new[:, -wanted:].all()
         ):
             return None
-        with torch.inference_mode(False), torch.no_grad():  # as the engine captures its steps
+        with self._lock, torch.inference_mode(False), torch.no_grad():  # as an engine does
+            for gpu in self._gpus:
+                follow_last_stream(gpu)
             if embeddings is None:
                 rows = zip(ids.cpu(), new, strict=True)
                 chunks = [
                     Chunk(i, row[kept].tolist(), wanted) for i, (row, kept) in enumerate(rows)
                 ]
-                logits = self._runner.run(chunks, may_replay=ids.shape[1] == 1)[0].clone()
+                # A prompt comes once, and a capture holds one device's work.
+                may_replay = ids.shape[1] == 1 and not self._cache.is_split
+                logits = self._runner.run(chunks, may_replay)[0].clone()
             else:
                 self._runner.forget_replays()  # the cache may grow
                 logits = torch.cat(
