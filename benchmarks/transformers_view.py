@@ -1,6 +1,7 @@
 """Greedy `generate` through `to_transformers`, beside an engine that is already warm."""
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -8,7 +9,7 @@ import torch
 
 import ailia_py
 
-TEXT = "Here is a long story about a lighthouse keeper, her cat and the winter of the great storm."
+TEXT = "Chapter one. In the winter of the great storm, the lighthouse keeper and her cat had"
 
 
 def main():
@@ -24,26 +25,26 @@ def main():
     decoder = ailia_py.load_model(options.model, options.device)
     model, tokenizer = ailia_py.to_transformers(decoder)
     engine = ailia_py.Engine(decoder, threads=torch.get_num_threads())
-    inputs = tokenizer(TEXT, return_tensors="pt").to(model.device)
-    ids = inputs["input_ids"][0].tolist()
 
-    def through_the_engine(count, turn):
-        prompt = engine.chat.raw_prompt([ids[0] + turn, *ids[1:]], add_bos=False)
-        greedy = ailia_py.Sampling(temperature=0)
+    def through_the_engine(ids, count):
+        prompt, greedy = (
+            engine.chat.raw_prompt(ids, add_bos=False),
+            ailia_py.Sampling(temperature=0),
+        )
         return list(engine.stream(engine.submit(prompt, greedy, max_tokens=count)))
 
-    def through_transformers(count, turn):
-        prompt = torch.tensor([[ids[0] + turn, *ids[1:]]], device=model.device)
+    def through_transformers(ids, count):
+        prompt = torch.tensor([ids], device=model.device)
         return model.generate(prompt, max_new_tokens=count)[0, len(ids) :].tolist()
 
-    turn = 0  # changes the first token, so that the engine reuses no prefix
+    numbers = itertools.count()  # one begins each prompt, so that the engine reuses little
     for count in options.tokens:
         seconds, same = {through_the_engine: [], through_transformers: []}, 0
         for _ in range(1 + options.repeats):  # the first compiles the kernels
-            replies, turn = [], turn + 1
+            replies, ids = [], tokenizer.encode(f"{next(numbers)}. {TEXT}")
             for side, times in seconds.items():
                 start = clock()
-                replies.append(side(count, turn))
+                replies.append(side(ids, count))
                 times.append((clock() - start) / len(replies[-1]))
             same += all(ours == theirs for ours, theirs in zip(*replies, strict=False))
         ours, theirs = (1e3 * statistics.median(times[1:]) for times in seconds.values())
