@@ -95,7 +95,7 @@ class _Parameters(dict[str, Any]):
 
 class _Unpackable(PackedMatrix):
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         return FloatWeight.of(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -136,11 +136,11 @@ class _Unpackable(PackedMatrix):
             self.scale = None
 
 
-class StandardPackedLinear(_Unpackable, PackedLinear, nn.Linear):  # type: ignore[misc]
+class StandardPackedLinear(_Unpackable, PackedLinear, nn.Linear):  # type: ignore[misc, override]
     pass
 
 
-class StandardPackedEmbedding(_Unpackable, PackedEmbedding, nn.Embedding):  # type: ignore[misc]
+class StandardPackedEmbedding(_Unpackable, PackedEmbedding, nn.Embedding):  # type: ignore[misc, override]
     pass
 
 
@@ -152,7 +152,7 @@ def standardize(layer: nn.Module) -> None:
     """Give a stored layer its standard class, in place. Any other module stays as it is."""
     if type(layer) is NarrowLinear:
         if layer.scale is not None:  # a reader of `weight` would miss it
-            layer.weight, layer.scale = layer.dequantized().weight, None
+            layer.weight, layer.scale = frozen(layer.dequantized().weight), None
         layer.__class__ = StandardNarrowLinear
     elif type(layer) is PackedLinear:
         layer.__class__ = StandardPackedLinear

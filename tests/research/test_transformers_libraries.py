@@ -115,6 +115,7 @@ def test_trainer_with_attach_lora_and_without_peft(tmp_path):
     whole, resumed = trainer_in(tmp_path / "whole"), trainer_in(tmp_path / "resumed")
     whole.train()
     resumed.train(resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
+    assert whole.evaluate(whole.train_dataset)["eval_loss"] < losses(whole)[0]
     decoder = ailia_py.load_model(tiny_llama().gguf("Q4_K_M"), "cpu", exact=True)
     before = decoder(ids := torch.tensor([ids]))
     ailia_py.load_lora(decoder, tmp_path / "resumed/checkpoint-3")

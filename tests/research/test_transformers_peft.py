@@ -36,7 +36,9 @@ def assert_close(ours, theirs):
     assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
 
 
-def test_the_weights_are_held_once_and_stay_as_they_were(packed, ids, tmp_path):
+@pytest.mark.parametrize("build", [tiny_llama, pytest.param(tiny_gemma4, marks=slow)])
+def test_the_weights_are_held_once_and_stay_as_they_were(build, ids):
+    packed = ailia_py.load_model(build().gguf("Q4_K_M"), "cpu")
     before = {name: each.data_ptr() for name, each in packed.named_parameters()}
     logits, count, names = packed(ids), packed.num_parameters(), list(packed.state_dict())
     view, _ = ailia_py.to_transformers(packed)

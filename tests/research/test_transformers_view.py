@@ -19,8 +19,10 @@ from support.tiny_qwen3vl import their_inputs, tiny_qwen_vision
 from support.tiny_qwen35 import tiny_qwen35
 
 slow = pytest.mark.slow
-USUAL = {"llama": tiny_llama, "gemma4": tiny_gemma4, "lfm2": tiny_lfm2}
-OTHERS = {
+FAMILIES = {
+    "llama": tiny_llama,
+    "gemma4": tiny_gemma4,
+    "lfm2": tiny_lfm2,
     "gemma2": tiny_gemma2,
     "gemma3": tiny_gemma3,
     "gemma3n": tiny_gemma3n,
@@ -31,13 +33,18 @@ OTHERS = {
     "qwen35": tiny_qwen35,
     "qwen3vl": lambda: tiny_qwen_vision(architecture="qwen3vl"),
 }
-FAMILIES = [pytest.param(build, id=name) for name, build in USUAL.items()]
-FAMILIES += [pytest.param(build, id=name, marks=slow) for name, build in OTHERS.items()]
-families = pytest.mark.parametrize("build", FAMILIES)
-
 IDS = torch.randint(20, 500, (3, 14), generator=torch.Generator().manual_seed(1))
 MASK = (torch.arange(14) >= torch.tensor([[0], [3], [11]])).long()  # padded on the left
 SETTINGS = {"max_new_tokens": 5, "eos_token_id": None, "pad_token_id": 0, "suppress_tokens": None}
+
+
+def default_on(*names):
+    """Runs a test on every family; on all but these, in the slow tier."""
+    cases = [
+        pytest.param(build, id=name, marks=() if name in names else slow)
+        for name, build in FAMILIES.items()
+    ]
+    return pytest.mark.parametrize("build", cases)
 
 
 def view_of(tiny, type="F32", weights="float32", **settings):
@@ -67,7 +74,7 @@ def alone(tiny, ids, mask):
     return torch.cat([tiny.reference(input_ids=row, use_cache=False).logits[0] for row in rows])
 
 
-@families
+@default_on("gemma4", "lfm2")
 def test_a_padded_batch_in_pieces_equals_each_row_alone(build):
     view, mask = view_of(build()), MASK.clone()
     mask[0, 6:8] = mask[1, -1] = 0  # in the middle, and on the right
@@ -80,7 +87,7 @@ def test_a_padded_batch_in_pieces_equals_each_row_alone(build):
     assert_close(torch.cat(pieces, 1)[mask.bool()], alone(build(), IDS, mask))
 
 
-@families
+@default_on("llama", "lfm2")
 def test_beams_on_replayed_steps_equal_transformers(build):
     view, settings = view_of(build()), SETTINGS | {"num_beams": 2, "return_dict_in_generate": True}
     ours = view.generate(IDS, attention_mask=MASK, **settings)
@@ -89,7 +96,7 @@ def test_beams_on_replayed_steps_equal_transformers(build):
     assert ours.cache.replayed is not None
 
 
-@families
+@default_on("gemma4", "lfm2")
 def test_a_cache_from_generate_goes_on_under_a_hook(build):
     view = view_of(build())
     result = view.generate(IDS, attention_mask=MASK, return_dict_in_generate=True, **SETTINGS)
@@ -128,7 +135,7 @@ def test_position_ids_with_gaps_equal_transformers(view):
     assert_close(view(IDS, **settings).logits, tiny_llama().reference(IDS, **settings).logits)
 
 
-@families
+@default_on("gemma4", "lfm2")
 def test_packed_sequences_do_not_see_each_other(build):
     view = view_of(build())
     positions = torch.cat([torch.arange(count) for count in MASK.sum(1)])[None]
@@ -140,7 +147,7 @@ def test_packed_sequences_do_not_see_each_other(build):
         assert_close(logits, alone(build(), IDS, MASK))
 
 
-@families
+@default_on("gemma4")
 def test_the_input_embeddings_are_what_inputs_embeds_takes(build):
     view = view_of(build())
     given = {"inputs_embeds": view.get_input_embeddings()(IDS), "attention_mask": MASK}
@@ -153,7 +160,7 @@ def test_the_input_embeddings_are_what_inputs_embeds_takes(build):
     assert view.generate(**given, **SETTINGS)[:, -5:].tolist() == expected[:, -5:].tolist()
 
 
-@pytest.mark.parametrize("build", FAMILIES[:2])
+@pytest.mark.parametrize("build", [tiny_llama, pytest.param(tiny_gemma4, marks=slow)])
 def test_a_dynamic_cache_of_the_callers_is_filled_and_cropped(build):
     from transformers import DynamicCache
 
@@ -169,8 +176,10 @@ def test_drafts_are_cropped_from_replayed_steps(view):
     assert drafted.tolist() == view.generate(ids, **SETTINGS).tolist()
 
 
-@pytest.mark.parametrize("settings", [{"exact": True}, {}], ids=["exact", "default"])
-@pytest.mark.parametrize("build", FAMILIES[1:])
+@pytest.mark.parametrize(
+    "settings", [{"exact": True}, pytest.param({}, marks=slow)], ids=["exact", "default"]
+)
+@default_on("llama")
 def test_greedy_generation_gives_the_engines_tokens(build, settings):
     view = view_of(build(), "Q4_K_M", "packed", **settings)
     reply = ailia_py.generate(view.decoder, IDS[0], max_tokens=5)
@@ -207,7 +216,7 @@ def test_a_cache_never_mixes_phis_two_rotaries():
         view(ids[:, short:], cache=view(ids[:, :short]).cache)
 
 
-@pytest.mark.parametrize("build", FAMILIES[1:])
+@default_on("gemma4")
 def test_checkpointing_keeps_the_gradients_and_leaves_no_hook(build):
     view = view_of(build()).train()
     weight = view.decoder.blk[0].attn_norm.weight.requires_grad_()
@@ -327,7 +336,7 @@ def test_only_the_view_imports_transformers():
     subprocess.run([sys.executable, "-c", program, tiny_llama().gguf()], check=True)
 
 
-@pytest.mark.parametrize("build", FAMILIES[2:])
+@default_on("lfm2")
 def test_gradients_reach_earlier_tokens_through_the_cache(build):
     view = view_of(build())
     x = view.get_input_embeddings()(IDS).requires_grad_()

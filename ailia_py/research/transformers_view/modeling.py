@@ -343,12 +343,14 @@ class Backbone(nn.Module):
 class ScaledEmbedding(nn.Module):
     """The table's rows times the model's factor, as transformers' Gemma has them."""
 
+    decoder: Decoder
+
     def __init__(self, decoder: Decoder) -> None:
         super().__init__()
         vars(self)["decoder"] = decoder  # not as a submodule
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Any:
         return self.decoder.token_embd.weight
 
     def forward(self, ids: Tensor) -> Tensor:
