@@ -127,7 +127,7 @@ def test_wrong_widths_and_ids_are_refused():
 
 
 ARM, X86 = "aarch64-linux-gnu", "x86_64-linux-gnu"
-TRIPLES = {"arm-sdot": ARM, "portable": ARM, "avx-vnni": X86, "avx512": X86}
+TRIPLES = {"portable": ARM, "avx-vnni": X86, "avx512": X86}
 
 
 @pytest.mark.parametrize(("instructions", "type"), in_tiers(TRIPLES, few=True))

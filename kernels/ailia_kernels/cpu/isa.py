@@ -8,6 +8,7 @@ from functools import cache, partial, reduce
 from llvmlite import binding, ir
 
 from ..formats.description import NIBBLES
+from .arm_features import arm_features
 from .language import F32, I8, I16, I32, LANES, Pointer, Value, Vectors, vector
 
 # Adds to each int32 lane the products of unsigned weight bytes and signed activation bytes.
@@ -20,13 +21,14 @@ _PMADD_256 = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
 
 
 def _by_register(lanes: int, operation: Callable[..., Value], *operands: Value) -> Value:
-    """Apply an instruction of `lanes` int32 to vectors of 16."""
+    """Apply an instruction of `lanes` int32 to longer vectors."""
+    whole = operands[0].lanes or 0
     parts = [
         operation(*(operand.pick(range(start, start + lanes)) for operand in operands))
-        for start in range(0, LANES, lanes)
+        for start in range(0, whole, lanes)
     ]
     while len(parts) > 1:
-        both = range(2 * LANES // len(parts))
+        both = range(2 * whole // len(parts))
         parts = [low.pick(both, high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
@@ -131,6 +133,15 @@ class InstructionSet:
     shuffle: Shuffle = _portable_shuffle
     row_dots: Callable[..., list[Value]] | None = None  # for many rows, and codes that would spill
 
+    @property
+    def is_neon(self) -> bool:
+        """Whether `neon.py` has its matmul."""
+        return "neon" in self.features
+
+    @property
+    def has_i8mm(self) -> bool:
+        return "i8mm" in self.features
+
     def planes(self, codes: Sequence[Value], bits: int, codebook: bytes) -> Iterator[list[Value]]:
         """Codes of `bits` bits for the dot product: whole, or the high nibbles and then the low.
 
@@ -202,6 +213,7 @@ class InstructionSet:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_ARM = ("neon", "dotprod", "lse")  # whatever has `sdot` has the atomics of Armv8.1 too
 _VNNI_512 = partial(_four_byte_dot, "llvm.x86.avx512.vpdpbusd.512", 16)
 _VNNI_256 = partial(_four_byte_dot, "llvm.x86.avx512.vpdpbusd.256", 8)
 _SDOT = partial(_four_byte_dot, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4)
@@ -214,6 +226,7 @@ _SHUFFLE_256 = partial(_byte_shuffle, "llvm.x86.avx2.pshuf.b", 8)
 _TBL = partial(_byte_shuffle, "llvm.aarch64.neon.tbl1.v16i8", 4)
 _X86_512 = partial(InstructionSet, rows=8, registers=16, shuffle=_SHUFFLE_512, native_gather=True)
 _X86_256 = partial(InstructionSet, rows=4, registers=4, shuffle=_SHUFFLE_256)
+_NEON = partial(InstructionSet, dot_product=_SDOT, rows=4, registers=4, shuffle=_TBL)
 
 # Best first.
 INSTRUCTION_SETS = {
@@ -223,7 +236,8 @@ INSTRUCTION_SETS = {
         _X86_512("avx512", _AVX512, _PAIRS_512, sums_in_int16=True),
         _X86_256("avx-vnni", (*_AVX2, "avxvnni"), _VNNI_256, code_bits=8),
         _X86_256("avx2", _AVX2, _PAIRS_256, sums_in_int16=True, row_dots=_pairwise_dots_256),
-        InstructionSet("arm-sdot", ("neon", "dotprod"), _SDOT, 4, 4, shuffle=_TBL),
+        _NEON("arm-i8mm", (*_ARM, "i8mm")),
+        _NEON("arm-sdot", _ARM),
         InstructionSet("portable", (), _portable_dot, 2, 2, native_half=False),
     )
 }
@@ -232,10 +246,11 @@ INSTRUCTION_SETS = {
 @cache
 def runnable() -> list[str]:
     """The instruction sets that this processor has, best first."""
-    host = dict(binding.get_host_cpu_features())
-    if binding.get_process_triple().startswith("arm64-apple"):
-        host |= {"neon": True, "dotprod": True}  # LLVM lists no features there
-    return [name for name, isa in INSTRUCTION_SETS.items() if all(map(host.get, isa.features))]
+    if binding.get_process_triple().startswith(("aarch64", "arm64")):
+        host = arm_features()
+    else:
+        host = {name for name, has in binding.get_host_cpu_features().items() if has}
+    return [name for name, isa in INSTRUCTION_SETS.items() if host.issuperset(isa.features)]
 
 
 @cache

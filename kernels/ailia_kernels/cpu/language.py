@@ -5,7 +5,7 @@ and `if`s unroll and specialize; `Builder.loop` and `Builder.when` make those th
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -69,6 +69,7 @@ class Value:
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")  # of sizes, never negative
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
+    shift_in_zeros = _operator("lshr")
     __lt__, __gt__ = _comparison("<"), _comparison(">")
 
     def __neg__(self) -> "Value":
@@ -122,7 +123,8 @@ class Value:
     def pinned(self) -> "Value":
         """The same register, which LLVM must compute before the next one that is pinned."""
         signature = ir.FunctionType(self.ir.type, [self.ir.type])
-        return Value(self.k, self.k.ir.asm(signature, "", "=v,0", [self.ir], side_effect=True))
+        same = "=w,0" if self.k.isa.is_neon else "=v,0"
+        return Value(self.k, self.k.ir.asm(signature, "", same, [self.ir], side_effect=True))
 
     def float(self) -> "Value":
         return self.convert("sitofp", F32)
@@ -168,11 +170,12 @@ class Pointer:
 
     def _gather_by_lane(self, indices: Value) -> Value:
         """The indices pass through memory: LLVM's own way, to extract each one, is slower."""
-        k, found = self.k, self.k.zeros(I32).ir
+        k, lanes = self.k, indices.lanes or 0
+        found = k.constant(0, I32, lanes).ir
         stored = k.scratch(LANES).view(torch.int32)
         stored.store(0, indices)
         k.ir.asm(ir.FunctionType(ir.VoidType(), [ADDRESS]), "", "r,~{memory}", [stored.ir], True)
-        for lane in range(LANES):
+        for lane in range(lanes):
             found = k.ir.insert_element(
                 found, self[stored[lane].convert("zext", I64)].ir, I32(lane)
             )
@@ -196,8 +199,8 @@ class Pointer:
 class Vectors(Sequence[Value]):
     """Vectors in memory, each loaded where it is used: all at once would fill the registers."""
 
-    def __init__(self, start: Pointer, count: int) -> None:
-        self._start, self._count = start, count
+    def __init__(self, start: Pointer, count: int, lanes: int = LANES) -> None:
+        self._start, self._count, self._lanes = start, count, lanes
 
     def __len__(self) -> int:
         return self._count
@@ -205,8 +208,8 @@ class Vectors(Sequence[Value]):
     def __getitem__(self, index: Any) -> Any:
         places = range(self._count)[index]
         if isinstance(places, range):
-            return Vectors(self._start + places.start * LANES, len(places))
-        return self._start.load(places * LANES)
+            return Vectors(self._start + places.start * self._lanes, len(places), self._lanes)
+        return self._start.load(places * self._lanes, self._lanes)
 
 
 class Variable:
@@ -225,6 +228,32 @@ class Variable:
     def value(self, value: Value) -> None:
         self._k.ir.store(value.ir, self._slot)
 
+    def memory(self, dtype: torch.dtype) -> Pointer:
+        """For reaching some of its lanes. With constant offsets, it still stays in registers."""
+        return Pointer(self._k, self._slot, dtype)
+
+
+class _VolatileLoad(ir.LoadInstr):
+    def descr(self, buf: list[str]) -> None:
+        super().descr(buf)
+        buf[-1] = buf[-1].replace("load", "load volatile", 1)
+
+
+class Reloaded:
+    """A value on the stack. Each use is a load, which LLVM may not turn into a register's copy."""
+
+    def __init__(self, value: Value) -> None:
+        self._k, self._type = value.k, value.ir.type
+        self._slot = value.k.allocate(self._type)
+        is_constant = isinstance(value.ir, ir.Constant)
+        with self._k.ir.goto_entry_block() if is_constant else nullcontext():
+            self._k.ir.store(value.ir, self._slot)
+
+    def load(self) -> Value:
+        load = _VolatileLoad(self._k.ir.block, self._slot, typ=self._type)
+        self._k.ir._insert(load)  # llvmlite has no volatile loads of its own
+        return Value(self._k, load)
+
 
 class Builder:
     """Writes `void kernel(int64 *arguments, int64 task, int64 tasks)`."""
@@ -237,6 +266,7 @@ class Builder:
         self.ir = ir.IRBuilder(function.append_basic_block())
         self.arguments = Pointer(self, function.args[0], torch.int64)
         self.task, self.tasks = (Value(self, argument) for argument in function.args[1:])
+        self._reloaded: dict[tuple[int, ...], Reloaded] = {}
 
     def constant(self, number: float, element: ir.Type, lanes: int | None = None) -> Value:
         number = float(number) if element == F32 else number
@@ -246,6 +276,13 @@ class Builder:
 
     def zeros(self, element: ir.Type = F32) -> Value:
         return self.constant(0, element, LANES)
+
+    def reloaded(self, numbers: Sequence[int]) -> Value:
+        """A constant vector of int32, loaded anew at each use and opaque to LLVM."""
+        if (key := tuple(numbers)) not in self._reloaded:
+            constant = ir.Constant(vector(I32, len(key)), list(key))
+            self._reloaded[key] = Reloaded(Value(self, constant))
+        return self._reloaded[key].load()
 
     def table(self, name: str, entries: Sequence[int]) -> Pointer:
         """Constant int32 `entries`, kept with the code once for each `name`."""

@@ -1,6 +1,6 @@
 """Kernels on packed weights: repacking into tiles, row look-up, and matmul on int8 activations."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,66 +10,20 @@ from gguf import GGMLQuantizationType
 from ..formats import FORMATS, Format
 from ..formats.description import move_bits
 from ..operands import TILE_ROWS
-from .language import (
-    F32,
-    I8,
-    I16,
-    I32,
-    LANES,
-    PREFETCH_BYTES,
-    Builder,
-    Index,
-    Pointer,
-    Value,
-    Variable,
-)
+from . import neon
+from .language import I8, I32, LANES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
-
-# 32 activations become a Q8 block, much as in llama.cpp's Q8_1: their int8 codes, the scale, the
-# sum of the dequantized values, and for types with groups of 16, each half's sum of codes × -32.
-GROUP = 32
-_SCALE, _SUM, _HALF_SUMS = 8, 9, 10  # in words
-_HALF_ZERO = 32
-Q8_BLOCK_BYTES = 48
-
-
-class _Block:
-    """One block of a tile: all of its rows as a vector, or one row as scalars."""
-
-    def __init__(
-        self, format: Format, start: Pointer, tile_rows: int, lane: Index | None = None
-    ) -> None:
-        self._format, self._start, self._tile_rows, self._lane = format, start, tile_rows, lane
-
-    def word(self, offset: Index) -> Value:
-        return self._field(offset, torch.int32)
-
-    def half(self, offset: int) -> Value:
-        return self._field(offset, torch.float16)
-
-    def narrow(self, offset: int, size: int) -> Value:
-        return self._field(offset, torch.uint8 if size == 1 else torch.int16).convert("zext", I32)
-
-    def as_float(self, bits: Value, size: int) -> Value:
-        return bits.view(F32) if size == 4 else bits.k.isa.widen_half(bits.convert("trunc", I16))
-
-    def grid(self, index: Value) -> Value:
-        assert self._format.grid
-        return index.k.table(self._format.type.name, self._format.grid()).gather(index)
-
-    def _field(self, offset: Index, dtype: torch.dtype) -> Value:
-        field = (self._start + offset * self._tile_rows).view(dtype)
-        return field.load() if self._lane is None else field[self._lane]
-
-
-def _parts(k: Builder, format: Format, count: int) -> Iterator[Index]:
-    """`range(count)` over a block. It is unrolled, so that shifts are constants.
-
-    Types with a codebook gain nothing by that, and compile several times faster as a loop.
-    """
-    if format.codebook and count > 4:
-        return (part.convert("trunc", I32) for part in k.loop(0, count))
-    return iter(range(count))
+from .tiles import (
+    GROUP,
+    HALF_SUMS,
+    HALF_ZERO,
+    Q8_BLOCK_BYTES,
+    SCALE,
+    SUM,
+    TileBlock,
+    block_parts,
+    prefetch_share,
+)
 
 
 @Kernel
@@ -114,8 +68,8 @@ def dequantize_rows(
         for b in k.loop(0, blocks):
             start = table + (row // tile_rows * blocks + b) * (format.block_bytes * tile_rows)
             target = out + (index * blocks + b) * format.block_size
-            for g in _parts(k, format, format.groups):
-                block = _Block(format, start, tile_rows, row % tile_rows)
+            for g in block_parts(k, format, format.groups):
+                block = TileBlock(format, start, tile_rows, row % tile_rows)
                 codes, scale, minimum = format.read_group(block, g)
                 for i, word in enumerate(codes):
                     if format.codebook:
@@ -148,20 +102,9 @@ def quantize(
             low, high = (codes.pick(range(i, i + LANES)).sum() for i in (0, LANES))
             q8 = x_q8 + (first + group * panel_rows) * Q8_BLOCK_BYTES
             q8.store(0, codes.convert("trunc", I8))
-            fields = [scale, scale * (low + high).float(), low * -_HALF_ZERO, high * -_HALF_ZERO]
+            fields = [scale, scale * (low + high).float(), low * -HALF_ZERO, high * -HALF_ZERO]
             for index, field in enumerate(fields):
-                q8.view(torch.int32)[_SCALE + index] = field
-
-
-def _prefetch(start: Pointer, size: int, step: Index, steps: int) -> None:
-    """Ask for one step's share of the cache lines that follow a block of `size` bytes."""
-    lines = range(0, size, 64)
-    if isinstance(step, int):
-        lines = lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]
-    else:
-        start, lines = start + step * (size // steps), range(0, size // steps, 64)
-    for line in lines:
-        start.prefetch(PREFETCH_BYTES + line)
+                q8.view(torch.int32)[SCALE + index] = field
 
 
 class Unpacked(NamedTuple):
@@ -174,9 +117,9 @@ class Unpacked(NamedTuple):
 
 def unpack(k: Builder, format: Format, start: Pointer, group: Index) -> Unpacked:
     """One `group` of the tile's block at `start`."""
-    codes, scale, minimum = format.read_group(_Block(format, start, TILE_ROWS), group)
+    codes, scale, minimum = format.read_group(TileBlock(format, start, TILE_ROWS), group)
     if format.group_size < GROUP:
-        minimum = None if minimum is None else minimum * (1 / _HALF_ZERO)
+        minimum = None if minimum is None else minimum * (1 / HALF_ZERO)
     elif format.zero:
         minimum = scale * format.zero
     return Unpacked(k.isa.planes(codes, format.bits, format.codebook), scale, minimum)
@@ -187,10 +130,10 @@ def _half_products(
 ) -> list[Value]:
     """A group of 16 weights times one `half` of each row's Q8 block, short of that one's scale."""
     planes, scale, minimum = group
-    x_sums = [x[_HALF_SUMS + half].splat() for x in rows]
+    x_sums = [x[HALF_SUMS + half].splat() for x in rows]
     dots = [k.zeros(I32) for _ in rows]
     if format.zero:  # starting from -zero * sum(x) centres the codes
-        dots = [move_bits(x, _HALF_ZERO.bit_length(), format.zero.bit_length()) for x in x_sums]
+        dots = [move_bits(x, HALF_ZERO.bit_length(), format.zero.bit_length()) for x in x_sums]
     dots = k.isa.dot_planes(dots, planes, [x + 4 * half for x in rows], format.bits)
     products = [dot.float() * scale for dot in dots]
     if minimum is None:
@@ -217,9 +160,9 @@ def add_step(
         dots = k.isa.dot_planes([k.zeros(I32) for _ in sums], planes, words, format.bits)
         products = [dot.float() * scale for dot in dots]
     for total, product, q8 in zip(sums, products, x_blocks, strict=True):
-        total.value += product * q8.view(torch.float32)[_SCALE]
+        total.value += product * q8.view(torch.float32)[SCALE]
         if minimum is not None:
-            total.value -= minimum * q8.view(torch.float32)[_SUM]
+            total.value -= minimum * q8.view(torch.float32)[SUM]
     k.forget_loads()
 
 
@@ -232,9 +175,12 @@ def matmul_block(
 ) -> None:
     """Add a block of a tile times each row to `sums`. `x_block(step, row)` finds a Q8 block."""
     format = FORMATS[type]
+    if k.isa.is_neon:
+        neon.matmul_block(k, start, x_block, sums, format)
+        return
     group, steps = partial(unpack, k, format, start), format.block_size // GROUP
-    for step in _parts(k, format, steps):
-        _prefetch(start, format.block_bytes * TILE_ROWS, step, steps)
+    for step in block_parts(k, format, steps):
+        prefetch_share(start, format.block_bytes * TILE_ROWS, step, steps)
         add_step(k, format, group, step, [x_block(step, row) for row in range(len(sums))], sums)
 
 
@@ -262,7 +208,7 @@ def matmul(
     """
     format = FORMATS[type]
     x_block_bytes = format.block_size // GROUP * panel_rows * Q8_BLOCK_BYTES
-    first, last = k.share(tiles)
+    first, last = neon.share(k, tiles) if k.isa.is_neon else k.share(tiles)
     for panel in k.loop(0, panels):
         for tile in k.loop(first, last):
             sums = [Variable(k.zeros()) for _ in range(panel_rows)]

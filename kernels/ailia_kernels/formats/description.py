@@ -8,6 +8,7 @@ It never branches on the number of a group or of a word, which a kernel may know
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -17,6 +18,7 @@ Index: TypeAlias = Any  # an int, or a kernel's variable that is never negative
 Words: TypeAlias = Sequence[Index]  # which of a group's words of codes are wanted
 
 NIBBLES = 0x0F0F0F0F
+SIX_BITS = 0x3F3F3F3F
 LOW_BITS = 0x01010101
 SPREAD = 0x00204081  # multiplying by this moves bit i, of the lowest four, to bit 0 of byte i
 FOUR_WORDS, EIGHT_WORDS = range(4), range(8)  # all of a group of 16 weights, and of 32
@@ -117,9 +119,31 @@ def element(block: Block, offset: int, index: Index, bits: int) -> Lanes:
     return block.word(offset + 4 * word) >> bits * place & (1 << bits) - 1
 
 
+# A back end with a shorter way to one of the next three registers it for its class of `Block`.
+
+
+@singledispatch
+def nibble(block: Block, word: Lanes, index: Index) -> Lanes:
+    """The low nibble of each byte of `word` if `index` is 0, and the high one if it is 1."""
+    return word >> 4 * index & NIBBLES
+
+
+@singledispatch
+def scaled_uint6(block: Block, half: int, word: Lanes, shift: Index) -> Lanes:
+    """The float16 at offset `half`, times the low six bits of the byte at bit `shift` of `word`."""
+    return block.half(half) * ((word & SIX_BITS) >> shift & 255).float()
+
+
+@singledispatch
+def scaled_int8(block: Block, half: int, word: Lanes, shift: Index) -> Lanes:
+    """The float16 at offset `half`, times the signed byte at bit `shift` of `word`."""
+    byte = word << 24 - shift >> 24
+    return block.half(half) * byte.float()
+
+
 def nibbles(block: Block, offset: Index, words: Words, stored: int = 4) -> list[Lanes]:
     """From `stored` words at `offset`: first all their low nibbles, then the high ones."""
-    return [block.word(offset + 4 * (i % stored)) >> 4 * (i // stored) & NIBBLES for i in words]
+    return [nibble(block, block.word(offset + 4 * (i % stored)), i // stored) for i in words]
 
 
 def either(index: Index, first: Lanes, second: Lanes) -> Lanes:

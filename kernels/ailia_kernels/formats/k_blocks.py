@@ -16,9 +16,10 @@ from .description import (
     either,
     element,
     move_bits,
+    nibble,
+    scaled_int8,
+    scaled_uint6,
 )
-
-_SIXES = 0x3F3F3F3F
 
 
 def _two_bits(block: Block, offset: int, group: Index, words: Words) -> list[Lanes]:
@@ -50,18 +51,15 @@ def _scale_and_minimum(block: Block, group: Index) -> tuple[Lanes, Lanes]:
     """Three words hold eight scales and eight minimums of six bits."""
     scales, minimums, extra = block.word(4), block.word(8), block.word(12)
     scales = either(group // 4, scales, extra & NIBBLES | scales >> 2 & 0x30303030)
-    minimums = either(group // 4, minimums, extra >> 4 & NIBBLES | minimums >> 2 & 0x30303030)
+    minimums = either(group // 4, minimums, nibble(block, extra, 1) | minimums >> 2 & 0x30303030)
     shift = 8 * (group % 4)
-    return (
-        block.half(0) * ((scales & _SIXES) >> shift & 255).float(),
-        block.half(2) * ((minimums & _SIXES) >> shift & 255).float(),
-    )
+    return scaled_uint6(block, 0, scales, shift), scaled_uint6(block, 2, minimums, shift)
 
 
 def _nibbles(block: Block, offset: int, group: Index, words: Words) -> list[Lanes]:
     """Two groups share 32 bytes: the even one has the low nibbles."""
     offset += 32 * (group // 2)
-    return [block.word(offset + 4 * i) >> 4 * (group % 2) & NIBBLES for i in words]
+    return [nibble(block, block.word(offset + 4 * i), group % 2) for i in words]
 
 
 def _q4_k(block: Block, group: Index, words: Words = EIGHT_WORDS) -> Group:
@@ -81,12 +79,12 @@ def _q6_k(block: Block, group: Index, words: Words = FOUR_WORDS) -> Group:
     low = 64 * half + 32 * (quarter % 2) + 16 * side
     high = 128 + 32 * half + 16 * side
     codes = [
-        block.word(low + 4 * i) >> 4 * (quarter // 2) & NIBBLES
+        nibble(block, block.word(low + 4 * i), quarter // 2)
         | move_bits(block.word(high + 4 * i), 2 * quarter, 4) & 0x30303030
         for i in words
     ]
-    signed_scale = block.word(192 + group // 4 * 4) << 24 - 8 * (group % 4) >> 24
-    return Group(codes, block.half(208) * signed_scale.float())
+    scales = block.word(192 + group // 4 * 4)
+    return Group(codes, scaled_int8(block, 208, scales, 8 * (group % 4)))
 
 
 Q2_K = Format(Type.Q2_K, _q2_k, bits=2, halves=(80, 82), group_size=16)
