@@ -1,7 +1,7 @@
 """How far `convert --calibrate` and llama-quantize with an importance matrix are from the original.
 
-Both learn from the same tokens, and llama-perplexity measures each file's KL divergence from the
-original on held-out text.
+Both learn from the same tokens, in one pass of ours that also gives the importance matrix.
+llama-perplexity then measures each file's KL divergence from the original on held-out text.
 Every step is kept in the work folder, and a second run does only those that are missing.
 """
 
@@ -47,21 +47,16 @@ def perplexity(args, model, log, *arguments):
 
 def make(args, method, type):
     path, imatrix = args.work / f"{method}-{type}.gguf", args.work / "imatrix.gguf"
-    threads = torch.get_num_threads()
-    if method in ("llama", "weighted"):
-        files = "-m", args.model, "-f", args.calibration, "-o", imatrix
-        sizes = "-c", 512, "-b", 512, "--chunks", args.chunks, "-t", threads
-        llama(args, "llama-imatrix", imatrix.with_suffix(".log"), *files, *sizes, "--no-ppl")
-    if method == "llama":
-        arguments = "--imatrix", imatrix, args.model, path, type, threads
-        llama(args, "llama-quantize", path.with_suffix(".quantize.log"), *arguments)
-    elif method == "calibrated" and not path.exists():
+    if not imatrix.exists() or (method == "calibrated" and not path.exists()):
         outputs = {args.work / f"calibrated-{each}.gguf": each for each in args.types}
         start = time.process_time()
         matrix = calibrate(args.model, read_text(args.calibration), outputs, windows=args.chunks)
-        matrix.save(args.work / "our-imatrix.gguf")
+        matrix.save(imatrix)
         tokens, seconds = matrix.chunk_count * matrix.chunk_size, time.process_time() - start
         print(f"Calibrated {len(outputs)} files on {tokens:,} tokens in {seconds:.0f} s of CPU")
+    if method == "llama":
+        arguments = "--imatrix", imatrix, args.model, path, type, torch.get_num_threads()
+        llama(args, "llama-quantize", path.with_suffix(".quantize.log"), *arguments)
     elif not path.exists():
         requantize(args.model, path, type, imatrix=imatrix if method == "weighted" else None)
     return path
