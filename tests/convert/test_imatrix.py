@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from ailia_kernels.formats.quantize import quantize
 from ailia_loaders.convert import TensorSource, read_imatrix, requantize, write_gguf
 from ailia_loaders.convert.imatrix import ImportanceMatrix, SquaredInputs
+from ailia_loaders.convert.writer import Plan
 from ailia_loaders.errors import BrokenFileError, FileAccessError, InvalidInputError
 from ailia_loaders.gguf.file import GGUFFile
 
@@ -84,6 +85,25 @@ def test_one_for_another_model_is_refused(name, columns, cause, model, tmp_path)
     with pytest.raises(InvalidInputError, match=f"for another model.*{cause}"):
         requantize(model, tmp_path / "q.gguf", imatrix=ImportanceMatrix(entries))
     assert not (tmp_path / "q.gguf").exists()
+
+
+def test_stacked_and_separate_matrices_serve_each_other():
+    apart, stacked = (
+        {f"blk.0.{role}.weight": MATRIX.entries[name] for role, name in roles.items()}
+        for roles in (
+            {"attn_q": UP, "attn_v": UP, "ffn_gate_exps": EXPERTS, "ffn_up_exps": EXPERTS},
+            {"attn_qkv": UP, "ffn_gate_up_exps": EXPERTS},
+        )
+    )
+    for held, entries in ((apart, stacked), (stacked, apart)):
+        tensors = {
+            name: TensorSource.of(torch.zeros(len(held[name].sums), 2, 256)) for name in held
+        }
+        plan = ImportanceMatrix(entries).apply(
+            Plan({}, tensors, dict.fromkeys(held, Type.Q3_K), [])
+        )
+        for name, (sums, counts) in held.items():
+            assert torch.equal(plan.tensors[name].importance[0], sums[0] / counts[0])
 
 
 def test_what_it_does_not_serve_is_told(model, tmp_path):

@@ -92,6 +92,8 @@ def test_what_cannot_be_held_is_refused():
     values = noise(0, columns=256)
     with pytest.raises(ValueError, match=r"256 columns cannot have an importance \[512\]"):
         quantize(values, Type.Q3_K, ONES)
+    with pytest.raises(ValueError, match="not negative"):
+        quantize(values, Type.Q3_K, -ONES[:256])
     values[3, 100] = float("nan")
     with pytest.raises(ValueError, match="cannot hold"):
         quantize(values, Type.Q3_K, ONES[:256])

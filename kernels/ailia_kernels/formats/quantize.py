@@ -71,6 +71,8 @@ def quantize(
     if importance is not None and importance.shape != (columns,):
         raise ValueError(f"{columns} columns cannot have an importance {list(importance.shape)}")
     if importance is not None and type in SCHEMES:
+        if not (importance.isfinite() & (importance >= 0)).all():
+            raise ValueError("an importance must be finite and not negative")
         check_values(values, type)
         return quantize_weighted(values.detach().cpu(), type, importance.to("cpu", torch.float32))
 

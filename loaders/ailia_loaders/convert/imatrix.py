@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import struct
 import warnings
 from collections.abc import Iterable, Mapping
@@ -25,6 +26,8 @@ __all__ = ["ImportanceMatrix", "SquaredInputs", "list_names", "read_imatrix"]
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _LONGEST_NAME = 4096
+# Matrices that read one input, and that one file has stacked and another apart.
+_SAME_INPUT = re.compile(r"attn_(q|k|v|qkv|qkv_gate)(?=\.)|ffn_(gate|up|gate_up)_exps(?=\.)")
 
 
 class SquaredInputs(NamedTuple):
@@ -82,22 +85,29 @@ class ImportanceMatrix:
 
     def apply(self, plan: Plan) -> Plan:
         """`plan`, with an importance for each tensor that this has an entry for."""
-        if strangers := [name for name in self.entries if name not in plan.tensors]:
+        by_input = {_input(name): name for name in self.entries}
+        served = {
+            name: name if name in self.entries else by_input[_input(name)]
+            for name in plan.tensors
+            if _input(name) in by_input
+        }
+        read = set(map(_input, served))
+        if strangers := [name for name in self.entries if _input(name) not in read]:
             problem = f"has entries for {list_names(strangers)}, which the model lacks"
             blocks = {_block(name) for name in plan.tensors}
             if len(strangers) == len(self.entries) or {*map(_block, strangers)} - blocks:
                 raise InvalidInputError(f"{self._name} is for another model: it {problem}")
             warnings.warn(f"{self._name} {problem}", RuntimeWarning, 2)
         tensors = dict(plan.tensors)
-        for name in self.entries.keys() - strangers:
-            importance = self.importance(name, tensors[name].shape)
+        for name, entry in served.items():
+            importance = self.importance(entry, tensors[name].shape)
             tensors[name] = replace(tensors[name], importance=importance)
         # llama-imatrix leaves the head out unless it is asked for, and a table has no inputs.
         expected = [name for name in plan.rounded() if name not in (*EMBEDDINGS, "output.weight")]
-        if missing := [name for name in expected if name not in self.entries]:
+        if missing := [name for name in expected if name not in served]:
             problem = f"{self._name} has nothing for {list_names(missing)}"
             warnings.warn(f"{problem}; all columns count alike there", RuntimeWarning, 2)
-        elif not self.entries.keys() & plan.rounded():
+        elif not served.keys() & plan.rounded():
             types = ", ".join(type.name for type in SCHEMES)
             problem = f"{self._name} has no effect: it serves only tensors that become {types}"
             warnings.warn(problem, RuntimeWarning, 2)
@@ -145,6 +155,10 @@ def list_names(names: list[str]) -> str:
     """For a message: the first few, and how many follow."""
     shown = ", ".join(name[:100] for name in names[:3])
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3:,} more"
+
+
+def _input(name: str) -> str:
+    return _SAME_INPUT.sub(lambda match: "attn" if match[1] else "experts", name)
 
 
 def _block(name: str) -> str | None:
