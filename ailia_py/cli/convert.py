@@ -97,7 +97,8 @@ def command(
         raise InvalidInputError(
             "--n-ctx, --chunks, --parse-special, --device and --threads need --calibrate"
         )
-    matrix, text = imatrix and read_imatrix(imatrix), calibrate and read_text(calibrate)
+    matrix = read_imatrix(imatrix) if imatrix else None
+    text = read_text(calibrate) if calibrate else None
     for path in filter(None, (output, mmproj)):
         check_output(path, filter(None, (imatrix, calibrate)))
 

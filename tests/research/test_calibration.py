@@ -1,4 +1,6 @@
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -6,10 +8,12 @@ import torch
 from ailia_loaders.convert import convert, requantize
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_py import load_model
+from ailia_py.cli import execute
 from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models import ARCHITECTURES
 from ailia_py.research.calibration import calibrate, compute_imatrix, importance, quantizing
-from ailia_py.research.calibration.statistics import Moments
+from ailia_py.research.calibration.blockwise import BlockwiseModel
+from ailia_py.research.calibration.statistics import Moments, Squares
 from ailia_py.research.evaluation import evaluate, text_windows
 from support.calibration import MODELS, text
 from support.emulated_gpus import emulated_gpus
@@ -54,6 +58,20 @@ def test_the_sums_are_those_of_transformers_inputs(monkeypatch):
         assert counts.tolist() == [96]
 
 
+def test_a_blocks_weights_are_freed_without_the_collector():
+    model, held = BlockwiseModel(GGUFFile(tiny_llama().gguf()), torch.device("cpu")), []
+
+    def note():
+        held.append(weakref.ref(model.decoder.blk[len(held)].ffn_up.weight))
+
+    gc.disable()
+    try:
+        for _ in model.observe(torch.arange(8)[None], Squares, note):
+            assert held[-1]() is None
+    finally:
+        gc.enable()
+
+
 def test_moments_are_those_of_all_rows_however_they_come():
     rows, moments = torch.randn(900, 544, generator=torch.Generator().manual_seed(0)), Moments()
     for part in rows.split(200):
@@ -72,8 +90,6 @@ def test_inputs_that_are_all_zero_still_have_a_factor():
 
 
 def test_the_commands_lower_the_divergence_at_the_same_size(tmp_path):
-    from ailia_py.cli import execute
-
     source, paths = tiny_llama().gguf(), [tmp_path / f"{name}.gguf" for name in "iwc"]
     (tmp_path / "text").write_bytes(b"\xef\xbb\xbf" + TEXT.encode() + b"\r\n")
     short, type = ("-c", 64, "--chunks", 6), ("--type", "q3_k_s")
@@ -103,6 +119,25 @@ def test_a_refusal_leaves_nothing(arguments, cause, tmp_path):
     with pytest.raises(InvalidInputError, match=cause):
         calibrate(tiny_llama().gguf(), arguments.get("text", TEXT), outputs, **SHORT)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("convert MODEL -o OUT --imatrix TEXT --calibrate TEXT", "give one of them"),
+        ("convert MODEL -o OUT --chunks 2", "need --calibrate"),
+        ("convert MODEL -o OUT --imatrix TEXT", "not an importance matrix"),
+        ("convert MODEL -o TEXT --calibrate TEXT", "one of the input files"),
+        ("imatrix -m MODEL -f TEXT -o TEXT", "one of the input files"),
+        ("imatrix -m MODEL -f TEXT -o MODEL", "one of the input files"),
+    ],
+)
+def test_a_wrong_command_names_its_cause(line, cause, tmp_path, capsys):
+    paths = {"MODEL": tiny_llama().gguf(), "OUT": tmp_path / "q.gguf", "TEXT": tmp_path / "text"}
+    paths["TEXT"].write_text(TEXT, encoding="utf-8")
+    assert execute([str(paths.get(word, word)) for word in line.split()]) == 1
+    assert cause in capsys.readouterr().err
+    assert [path.read_text(encoding="utf-8") for path in tmp_path.iterdir()] == [TEXT]
 
 
 def test_the_source_is_never_replaced():

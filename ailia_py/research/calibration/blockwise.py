@@ -4,6 +4,7 @@ Only the running block's weights are in memory, beside the residual stream of ev
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, Protocol, TypeVar
@@ -130,22 +131,29 @@ class BlockwiseModel:
         for window, own in zip(windows, ids.split(1), strict=True):
             model.transform(window, own, model.embed(own))
         for index in range(self.depth):
-            observer = _Observer(new)
-            for layer, matrix in self._load(f"blk.{index}").items():
-                layer.register_forward_pre_hook(partial(observer.see, matrix))
-            shared = {each.cache_layer for each in windows[0].layers[index + 1 :] if each}
-            for window in windows:
-                window.run_block(index, model.blk[index])
-                for unused in window.keys_and_values.keys() - shared:
-                    del window.keys_and_values[unused]
-                advance()
-            model.blk[index] = nn.Identity()
-            yield observer.statistics
-            observer.statistics.clear()
+            statistics = self._run_block(index, windows, new, advance)
+            yield statistics
+            statistics.clear()  # or they would live on beside the next block's
         head = new()
         for window, own in zip(windows, ids.split(1), strict=True):
             head.add(model.output_norm(model.transform(window, own, model.embed(own)))[0])
         yield {(self.head, 0): head}
+
+    def _run_block(
+        self, index: int, windows: list[_Window], new: Callable[[], S], advance: Callable[[], None]
+    ) -> dict[Matrix, S]:
+        observer = _Observer(new)
+        shared = {each.cache_layer for each in windows[0].layers[index + 1 :] if each}
+        with ExitStack() as hooks:  # left on, they would form a cycle that keeps the weights
+            for layer, matrix in self._load(f"blk.{index}").items():
+                hooks.enter_context(layer.register_forward_pre_hook(partial(observer.see, matrix)))
+            for window in windows:
+                window.run_block(index, self.decoder.blk[index])
+                for unused in window.keys_and_values.keys() - shared:
+                    del window.keys_and_values[unused]
+                advance()
+        self.decoder.blk[index] = nn.Identity()
+        return observer.statistics
 
     def _weights(self, block: str) -> _OneBlock:
         return _OneBlock(self.file, "packed", self.device, exact=True, block=block)

@@ -119,8 +119,10 @@ class _Output:
     def write(self, importance: ImportanceMatrix, file: GGUFFile) -> None:
         metadata, tensors, types, inputs = self._plan
         done = {name for name, _ in self._places}
-        for name in done:
-            tensors[name] = TensorSource(tensors[name].shape, partial(self._pieces, file, name))
+        tensors = tensors | {
+            name: TensorSource(tensors[name].shape, partial(self._pieces, file, name))
+            for name in done
+        }
         if plain := [name for name in self.types if name not in done and name not in EMBEDDINGS]:
             problem = f"no text passes through {list_names(plain)}"
             warnings.warn(f"{problem}; they are rounded without calibration", RuntimeWarning, 3)
