@@ -215,3 +215,22 @@ def test_tensors_outlive_the_file_object_and_never_write_to_disk(tmp_path):
     gc.collect()
     assert a.eq(7).all() and b.eq(1).all()
     assert path.read_bytes() == before
+
+
+AWKWARD = (
+    st.sampled_from([b"", b"\0", b"a\0", b"\1" + bytes(7), b"\xe2\x96", b"x" * 256]) | st.binary()
+)
+
+
+@given(st.dictionaries(st.integers(0, 2999), AWKWARD, max_size=5), st.integers(500, 3000))
+def test_a_long_list_of_strings_reads_as_a_short_one(tmp_path, awkward, count):
+    texts = [awkward.get(i, f"▁{i}😀".encode()[: i % 11 + 1]) for i in range(count)]
+    array = struct.pack("<IIQ", GGUFValueType.ARRAY, GGUFValueType.STRING, count)
+    array += b"".join(struct.pack("<Q", len(text)) + text for text in texts)
+    keys = [string(key) + array for key in ("first", "second")]
+    path = raw_file(tmp_path / f"{len([*tmp_path.iterdir()])}.gguf", keys)
+    truth = [text.decode("utf-8", "replace") for text in texts]
+    assert GGUFFile(path).metadata == {"first": truth, "second": truth}
+    (cut := path.with_suffix(".cut")).write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(BrokenFileError, match="cut off"):
+        GGUFFile(cut)

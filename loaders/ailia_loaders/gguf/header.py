@@ -6,6 +6,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from gguf import GGUFValueType
 
 from ailia_loaders.errors import BrokenFileError, UnsupportedError
@@ -22,6 +23,8 @@ MAX_VALUES = 8 << 20
 MAX_ENTRIES = 1 << 18
 MAX_NESTING = 8
 MAX_DIMENSIONS = 4
+
+_RUN = 512  # strings; fewer are read sooner one by one
 
 _SCALAR_FORMATS: dict[int, str] = {
     GGUFValueType.UINT8: "B",
@@ -145,7 +148,39 @@ class _Reader:
         return self.scalars(code, 1)[0]
 
     def strings(self, count: int) -> list[str]:
-        # Start-up time is this loop, so it is flat and uses locals only.
+        strings: list[str] = []
+        while (left := count - len(strings)) >= _RUN:
+            strings += (run := self._short_strings(min(left, 16 * _RUN)))
+            if len(run) < _RUN:
+                strings += self._any_strings(min(left - len(run), 4 * _RUN))
+        strings += self._any_strings(count - len(strings))
+        return strings
+
+    def _short_strings(self, most: int) -> list[str]:
+        """The next strings, for as long as they have from 1 to 255 bytes and no NUL.
+
+        A vocabulary is most of a header, and this reads it without a step of Python for each.
+        """
+        window = bytearray(self.data[self.position : min(self.position + 16 * most, self.end)])
+        if len(window) < 8:
+            return []
+        octets = np.frombuffer(window, np.uint8)
+        # Whatever looks like a small length is one, as long as each leads to the next.
+        starts = np.flatnonzero(np.ndarray(len(window) - 7, "<u8", window, strides=1) < 256)
+        if not len(starts) or starts[0]:
+            return []
+        starts = starts[: most + 1]
+        lengths = octets[starts]
+        count = int(np.append((starts + 8 + lengths)[:-1] == starts[1:], False).argmin())
+        end = int(starts[count])
+        kept = octets[:end] != 0
+        if not lengths[:count].all() or np.count_nonzero(kept) != end - 7 * count:
+            return []
+        octets[starts] = 0
+        self.position += end
+        return str(octets[:end].compress(kept), "utf-8", "replace").split("\0")[1:]
+
+    def _any_strings(self, count: int) -> list[str]:
         data, position, end = self.data, self.position, self.end
         read_length = struct.Struct("<Q").unpack_from
         strings: list[str] = []
@@ -163,7 +198,7 @@ class _Reader:
         return strings
 
     def string(self) -> str:
-        return self.strings(1)[0]
+        return self._any_strings(1)[0]
 
     def values(self, value_type: int, count: int, depth: int) -> list[Any]:
         self.expect(count)
