@@ -262,13 +262,10 @@ class Gemma4(Decoder):
         looked_up = (table(ids) if chosen is None else chosen.look_up(table, ids)).to(x.dtype)
         projection, norm = self.per_layer_model_proj, self.per_layer_proj_norm
         with context.computing(projection, norm, x, looked_up):
-            [projected] = project(context, x, [projection])
-            inputs = add_norm(
-                context,
-                (looked_up * self.input_width**0.5).unflatten(-1, shape),
-                (projected / self.embedding_scale).unflatten(-1, shape),
-                norm,
-            )
+            # Each of these is a prefill's largest, so none outlives its use.
+            looked_up = (looked_up * self.input_width**0.5).unflatten(-1, shape)
+            inputs = project(context, x, [projection])[0] / self.embedding_scale
+            inputs = add_norm(context, looked_up, inputs.unflatten(-1, shape), norm)
         return (inputs * 0.5**0.5).permute(2, 0, 1, 3)
 
     def transform(self, context: ForwardContext, ids: Tensor, x: Tensor) -> Tensor:
