@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ailia_loaders.moved import keep_old_paths
 
 from .compat import status
+from .importing import importing_torch
 
 if TYPE_CHECKING:
     from .compat.capi.structs import AILIALLMChatMessage as AILIALLMChatMessage
@@ -125,7 +126,8 @@ keep_old_paths(
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    with importing_torch():
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

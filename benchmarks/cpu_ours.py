@@ -8,7 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
-import ailia_py  # noqa: F401  # before PyTorch, as in the command, to set how long threads spin
+# As in the command, ailia-py imports PyTorch: it sets how long threads spin, and saves time.
+from ailia_py import AiliaLLM, Engine, KVCache
 
 # isort: split
 import torch
@@ -16,7 +17,6 @@ from llvmlite import binding
 
 from ailia_kernels.cpu import isa
 from ailia_loaders.gguf.file import GGUFFile
-from ailia_py import AiliaLLM, Engine, KVCache
 from ailia_py.chat import message_from_struct
 from ailia_py.engine.runner import Chunk, Runner
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from ailia_loaders.text_file import MAX_TEXT_BYTES, decode_text
 from ailia_py.errors import InvalidInputError
+from ailia_py.importing import importing_torch
 
 from .options import ModelOptions, local_path, with_model_options
 from .terminal import note
@@ -53,11 +54,12 @@ def command(
     if not (chatting or text.strip() or image or audio):
         raise InvalidInputError("the prompt is empty; give one, or start a chat in a terminal")
 
-    from ailia_loaders.media import open_media
+    with importing_torch():
+        from ailia_loaders.media import open_media
 
-    from .conversation import Conversation
-    from .dropped_files import find_mentions
-    from .settings import AnswerSchema, read_schema
+        from .conversation import Conversation
+        from .dropped_files import find_mentions
+        from .settings import AnswerSchema, read_schema
 
     schema = None if json_schema is None else AnswerSchema(read_schema(json_schema))
     files = [("image", path) for path in image or ()] + [("audio", path) for path in audio or ()]

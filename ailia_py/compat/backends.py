@@ -4,6 +4,7 @@ import platform
 from typing import NamedTuple, NoReturn
 
 from ailia_py.errors import InvalidInputError, UnsupportedError
+from ailia_py.importing import importing_torch
 
 __all__ = ["Backend", "backend_at", "list_backends", "refuse_qnn"]
 
@@ -16,14 +17,16 @@ class Backend(NamedTuple):
 
 def list_backends() -> list[Backend]:
     """It warns of each GPU that cannot run the kernels, with the cause and the cure."""
-    from ailia_py.models.devices import usable_gpus
+    with importing_torch():
+        from ailia_py.models.devices import usable_gpus
 
     usable_gpus()
     return _backends()
 
 
 def _backends() -> list[Backend]:
-    import torch  # here, so that a handle can be made without it
+    with importing_torch():
+        import torch  # here, so that a handle can be made without it
 
     from ailia_kernels import gpus
 

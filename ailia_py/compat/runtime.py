@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ailia_py.chat import Message, Prompt, Tool
 from ailia_py.engine import Sampling
+from ailia_py.importing import importing_torch
 
 if TYPE_CHECKING:
     from ailia_loaders.tokenizer import Tokenizer
@@ -93,7 +94,8 @@ class Runtime(Protocol):
 
 def open_runtime(settings: ModelSettings) -> Runtime:
     """Open the GGUF file that `settings` names. This is where PyTorch is first needed."""
-    from ailia_py.compat.engine_runtime import EngineRuntime
+    with importing_torch():
+        from ailia_py.compat.engine_runtime import EngineRuntime
 
     return EngineRuntime(settings)
 
