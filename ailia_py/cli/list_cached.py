@@ -15,6 +15,7 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """List the models that have been downloaded or converted, with their sizes."""
+    from ailia_loaders import startup_cache
     from ailia_loaders.hub.cached import ModelCache
 
     cache = ModelCache()
@@ -39,3 +40,6 @@ def command(
         note(f"{size(cache.size)} in all")
     else:
         note("The cache has no models. `ailia-py pull owner/repo` fetches one.")
+    if not as_json and (used := startup_cache.size_used()):
+        limit = f"{startup_cache.LIMIT_VARIABLE} allows {size(startup_cache.size_limit())}"
+        note(f"The start-up cache takes {size(used)}; {limit}.")

@@ -32,6 +32,7 @@ from .qwen35 import Qwen35
 from .qwen35moe import Qwen35Moe
 from .smollm3 import SmolLm3
 from .step import ForwardContext, Step
+from .tile_cache import TileCache
 from .weights import WeightMode, Weights
 
 __all__ = [
@@ -108,8 +109,12 @@ def read_model(
     architecture = _architecture(file)
 
     def build(home: torch.device, device_map: Mapping[str, torch.device]) -> Decoder:
-        view = Weights(file, weights, home, device_map=device_map, exact=exact)
-        return architecture(Hyperparameters(file), view).eval()
+        tiles = TileCache(file.path) if home.type == "cpu" and weights == "packed" else None
+        view = Weights(file, weights, home, device_map=device_map, exact=exact, tile_cache=tiles)
+        model = architecture(Hyperparameters(file), view).eval()
+        if tiles:
+            tiles.save()
+        return model
 
     sizes = Footprint.of(file, read_config(file), weights, exact)
     with torch.inference_mode(False):  # inference tensors could neither be trained nor watched

@@ -28,6 +28,7 @@ from .layers import (
     frozen,
     plain_linear,
 )
+from .tile_cache import TileCache
 
 __all__ = ["WeightMode", "Weights", "as_stored", "is_readable", "pick_device"]
 
@@ -56,6 +57,7 @@ class Weights:
     # The modules, by name, that are not on their parents' device.
     device_map: Mapping[str, torch.device] = field(default_factory=dict, kw_only=True, hash=False)
     exact: bool = field(default=False, kw_only=True)  # see `load_model`
+    tile_cache: TileCache | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(WeightMode):
@@ -255,7 +257,7 @@ class Weights:
         return self._floats(name, info)
 
     def _tiled(self, info: TensorInfo) -> Packed:
-        tiled = ops.tile(as_stored(info))
+        tiled = (self.tile_cache or ops).tile(as_stored(info))
         self.file.release(info.name)
         return replace(tiled, data=tiled.data.to(self.device))
 

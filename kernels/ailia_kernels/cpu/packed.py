@@ -1,6 +1,6 @@
 """Kernels on packed weights: repacking into tiles, row look-up, and matmul on int8 activations."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ..formats import FORMATS, Format
 from ..formats.description import move_bits
 from ..operands import TILE_ROWS
 from . import neon
-from .language import I8, I32, LANES, Builder, Index, Pointer, Value, Variable
+from .language import I8, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
 from .launch import Kernel
 from .tiles import (
     GROUP,
@@ -37,15 +37,46 @@ def interleave(
     type: GGMLQuantizationType,
 ) -> None:
     """Repack `count` rows of `blocks` blocks each, from the file's layout into `tiles`."""
-    size = FORMATS[type].block_bytes
-    first, last = k.share((count + TILE_ROWS - 1) // TILE_ROWS)
-    for row in k.loop(first * TILE_ROWS, count.minimum(last * TILE_ROWS)):
+    for source, target, width in _tiled_fields(k, rows, tiles, count, blocks, FORMATS[type]):
+        target.store(0, source.load(0, width))
+
+
+@Kernel
+def compare_tiles(
+    k: Builder,
+    rows: Pointer,
+    tiles: Pointer,
+    differs: Pointer,
+    count: Value,
+    blocks: Value,
+    *,
+    type: GGMLQuantizationType,
+) -> None:
+    """Set `differs[0]` if `interleave` would change any byte of `tiles`."""
+    bits = Variable(k.constant(0, I32))
+    for source, target, width in _tiled_fields(k, rows, tiles, count, blocks, FORMATS[type]):
+        word = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[width]
+        changed = source.view(word)[0] ^ target.view(word)[0]
+        bits.value |= changed if width == 4 else changed.convert("zext", I32)
+    with k.when((bits.value < 0) | (bits.value > 0)):
+        differs[0] = bits.value
+
+
+def _tiled_fields(
+    k: Builder, rows: Pointer, tiles: Pointer, count: Value, blocks: Value, format: Format
+) -> Iterator[tuple[Pointer, Pointer, int]]:
+    """Each field of this task's rows: where it is in the file and in the tiles, and its size."""
+    size = format.block_bytes
+    for tile in k.loop(*k.share((count + TILE_ROWS - 1) // TILE_ROWS)):
         for block in k.loop(0, blocks):
-            source = rows + (row * blocks + block) * size
-            target = tiles + (row // TILE_ROWS * blocks + block) * (size * TILE_ROWS)
-            for offset, width in FORMATS[type].fields():
-                position = offset * TILE_ROWS + row % TILE_ROWS * width
-                target.store(position, source.load(offset, width))
+            start = (tile * blocks + block) * (size * TILE_ROWS)
+            for lane in k.loop(0, (count - tile * TILE_ROWS).minimum(TILE_ROWS)):
+                for line in range(0, size, 64):
+                    rows.prefetch(start + (blocks * TILE_ROWS + lane) * size + line)  # next tile's
+                    tiles.prefetch(start + lane * size + line + PREFETCH_BYTES)
+                source = rows + ((tile * TILE_ROWS + lane) * blocks + block) * size
+                for offset, width in format.fields():
+                    yield source + offset, tiles + start + lane * width + offset * TILE_ROWS, width
 
 
 @Kernel

@@ -56,6 +56,19 @@ def tile(weight: Packed) -> Packed:
     return Packed(tiles, weight.type, weight.shape, TILE_ROWS)
 
 
+def is_tiling(tiled: Packed, weight: Packed) -> bool:
+    """Whether `tiled` has every byte that `tile(weight)` would. The rows must fill whole tiles."""
+    rows, columns = weight.shape
+    if rows % TILE_ROWS or tiled.data.numel() != weight.data.numel():
+        return False
+    differs = torch.zeros(1, dtype=torch.int32, device="cpu")
+    tasks = tasks_for(tiled.data.numel(), HUGE_PAGE, rows // TILE_ROWS)
+    both = weight.data.contiguous(), tiled.data.contiguous()
+    blocks = columns // weight.format.block_size
+    run(packed.compare_tiles(tasks, *both, differs, rows, blocks, type=weight.type))
+    return not differs.item()
+
+
 def lookup(table: Packed, ids: Tensor) -> Tensor:
     """The rows `ids` of the embedding `table`, dequantized to float32."""
     rows, columns = table.shape

@@ -5,8 +5,11 @@ can apply only if its result occurs in the text, so a model made of the text's o
 the same ids, and is built in milliseconds.
 """
 
+import marshal
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
+from ailia_loaders.startup_cache import cached_bytes
 from ailia_loaders.tokenizer.pre_tokenizers import PreTokenizer
 from ailia_loaders.tokenizer.vocabulary import Vocabulary
 
@@ -25,6 +29,7 @@ Pair = tuple[str, str]
 # much as the whole one, which is then built and kept: at worst, twice the least work.
 _WHOLE_MODEL_COST_PER_TOKEN = 16
 _SMALL_MODEL_COST = 10_000
+_CACHED_MERGES = 100_000  # fewer are indexed in a moment
 
 
 class ListedMerges:
@@ -32,11 +37,13 @@ class ListedMerges:
 
     def __init__(self, vocabulary: Vocabulary, merges: list[str]) -> None:
         self._tokens = vocabulary.tokens
-        joined = map(str.replace, merges, repeat(" "), repeat(""))
-        results = np.fromiter(map(vocabulary.ids.get, joined, repeat(-1)), np.int32, len(merges))
-        seams = np.fromiter(map(str.find, merges, repeat(" ")), np.int32, len(merges))
-        usable = (results >= 0) & (seams > 0)
-        self._results, self._seams = results[usable], seams[usable]
+        index = partial(_index_merges, vocabulary, merges)
+        if len(merges) < _CACHED_MERGES:
+            table = index()
+        else:  # the key is all that the table is made of, this code included; it is never read back
+            key = marshal.dumps([Path(__file__).read_bytes(), [*self._tokens], [*merges]], 2)
+            table = cached_bytes("merges", key, index)
+        self._results, self._seams = np.frombuffer(table, np.int32).reshape(2, -1)
 
     def results_among(self, ids: list[int]) -> set[int]:
         return set(np.intersect1d(self._results, ids).tolist()) if ids else set()
@@ -54,6 +61,14 @@ class ListedMerges:
         )
         # The vocabulary's own strings, not a million new ones.
         return [(self._tokens[a], self._tokens[b]) for a, b in halves if a >= 0 and b >= 0]
+
+
+def _index_merges(vocabulary: Vocabulary, merges: list[str]) -> bytes:
+    joined = map(str.replace, merges, repeat(" "), repeat(""))
+    results = np.fromiter(map(vocabulary.ids.get, joined, repeat(-1)), np.int32, len(merges))
+    seams = np.fromiter(map(str.find, merges, repeat(" ")), np.int32, len(merges))
+    usable = (results >= 0) & (seams > 0)
+    return results[usable].tobytes() + seams[usable].tobytes()
 
 
 class ScoredMerges:
