@@ -36,7 +36,8 @@ def assert_close(ours, theirs):
     assert (ours - theirs).norm() <= 1e-4 * theirs.norm()
 
 
-@pytest.mark.parametrize("build", [tiny_llama, pytest.param(tiny_gemma4, marks=slow)])
+@slow
+@pytest.mark.parametrize("build", [tiny_llama, tiny_gemma4])
 def test_the_weights_are_held_once_and_stay_as_they_were(build, ids):
     packed = ailia_py.load_model(build().gguf("Q4_K_M"), "cpu")
     before = {name: each.data_ptr() for name, each in packed.named_parameters()}
@@ -80,6 +81,7 @@ def test_a_weight_reads_as_its_matrix():
     assert layer.stored.dtype == torch.uint8
 
 
+@slow
 def test_a_write_unpacks_that_layer_alone(ids):
     views = view_of(tiny_llama()), view_of(tiny_llama(), "float32")
     for view in views:
@@ -95,7 +97,9 @@ def test_a_write_unpacks_that_layer_alone(ids):
     "settings",
     [
         {"target_modules": "all-linear"},
-        {"target_modules": ["token_embd", "attn_v"], "modules_to_save": ["output"]},
+        pytest.param(
+            {"target_modules": ["token_embd", "attn_v"], "modules_to_save": ["output"]}, marks=slow
+        ),
         pytest.param({}, marks=slow),
         pytest.param({"target_modules": ["attn_q", "output"], "use_dora": True}, marks=slow),
         pytest.param({"target_modules": ["ffn_up"], "init_lora_weights": "pissa"}, marks=slow),

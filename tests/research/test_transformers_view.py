@@ -87,7 +87,7 @@ def test_a_padded_batch_in_pieces_equals_each_row_alone(build):
     assert_close(torch.cat(pieces, 1)[mask.bool()], alone(build(), IDS, mask))
 
 
-@default_on("llama", "lfm2")
+@default_on("lfm2")
 def test_beams_on_replayed_steps_equal_transformers(build):
     view, settings = view_of(build()), SETTINGS | {"num_beams": 2, "return_dict_in_generate": True}
     ours = view.generate(IDS, attention_mask=MASK, **settings)
@@ -96,7 +96,7 @@ def test_beams_on_replayed_steps_equal_transformers(build):
     assert ours.cache.replayed is not None
 
 
-@default_on("gemma4", "lfm2")
+@default_on("lfm2")
 def test_a_cache_from_generate_goes_on_under_a_hook(build):
     view = view_of(build())
     result = view.generate(IDS, attention_mask=MASK, return_dict_in_generate=True, **SETTINGS)
@@ -147,7 +147,7 @@ def test_packed_sequences_do_not_see_each_other(build):
         assert_close(logits, alone(build(), IDS, MASK))
 
 
-@default_on("gemma4")
+@default_on()
 def test_the_input_embeddings_are_what_inputs_embeds_takes(build):
     view = view_of(build())
     given = {"inputs_embeds": view.get_input_embeddings()(IDS), "attention_mask": MASK}
@@ -170,6 +170,7 @@ def test_a_dynamic_cache_of_the_callers_is_filled_and_cropped(build):
     assert_close(view(IDS[:, -2:], MASK, cache=cache).logits, whole[:, -2:])
 
 
+@slow
 def test_drafts_are_cropped_from_replayed_steps(view):
     ids = IDS[:1, :5].repeat(1, 3)
     drafted = view.generate(ids, prompt_lookup_num_tokens=3, **SETTINGS)
@@ -216,7 +217,7 @@ def test_a_cache_never_mixes_phis_two_rotaries():
         view(ids[:, short:], cache=view(ids[:, :short]).cache)
 
 
-@default_on("gemma4")
+@default_on("llama")
 def test_checkpointing_keeps_the_gradients_and_leaves_no_hook(build):
     view = view_of(build()).train()
     weight = view.decoder.blk[0].attn_norm.weight.requires_grad_()
