@@ -102,6 +102,7 @@ def test_every_bad_line_is_named_and_none_is_skipped_unasked(tmp_path):
         {"system": "S", "instruction": "A", "context": "C", "response": "B"},
         {"system_prompt": "S", "question": "A\n\nC", "context": "", "answer": "B"},
         {"system": "S", "prompt": [user("A\n\nC")], "completion": [ANSWER]},
+        {"system": "S", "messages": [user("A\n\nC")], "response": "B"},
         {"system": "S", "input": "A\n\nC", "output": [ANSWER]},
     ],
 )
@@ -148,7 +149,7 @@ def test_calls_and_their_results(chat, tools):
 
 
 def test_a_reply_that_was_logged_in_pieces_is_one():
-    pieces = [ANSWER, calling(call("f", id="")), calling(call("g", id=""))]
+    pieces = [calling(call("f", id="")), calling(call("g", id="")), ANSWER]
     results = [result("2", "", name="g"), result("1", "")]
     reply, *answers = (turn.message for turn in read_chat([*pieces, *results], None).turns)
     names = {each.id: each.name for each in reply.tool_calls}
@@ -191,6 +192,9 @@ def test_a_picture_in_every_layout(picture, tmp_path):
     [
         ("Hello", "not a string"),
         ({"prompt": "A", "chosen": "B", "rejected": "C"}, "preference pair"),
+        ({"prompt": "A", "completion": "B", "label": False}, "an answer to avoid"),
+        ([{"role": "user", "utterance": "A"}], r"messages\[0\].content is missing"),
+        ([calling(call()), ANSWER], r"messages\[1\] follows a call to 'f' that has no result"),
         ([user("A"), ANSWER | {"weight": 0.5}], r"messages\[1\].weight must be 0 or 1"),
         ([calling(call(id="a")), result("1", "b")], r"messages\[1\] .* answers no call"),
         ({"messages": [user("<image><image>")], "image": "in/a b.png"}, "none is left"),

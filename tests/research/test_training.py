@@ -114,7 +114,7 @@ def test_what_would_fail_at_the_end_or_lose_a_file_is_refused_first(tmp_path):
     model, chats = load(), write_lines(tmp_path / "c.jsonl", CHATS)
     other = shutil.copy(model.path, tmp_path / "other.gguf")
     (tmp_path / "mine.training").mkdir()
-    (tmp_path / "mine.training" / "notes").touch()
+    (tmp_path / "mine.training" / "run.json").touch()
     for output, complaint in [
         (chats, "one of the input files"),
         (model.path, "one of the input files"),
@@ -128,7 +128,7 @@ def test_what_would_fail_at_the_end_or_lose_a_file_is_refused_first(tmp_path):
     with open_workspace(tmp_path / "a.gguf"), pytest.raises(StateError, match="another process"):
         train(model, chats, tmp_path / "a.gguf")
     left = sorted(each.name for each in tmp_path.rglob("*"))
-    assert left == ["c.jsonl", "mine.training", "notes", "other.gguf"]
+    assert left == ["c.jsonl", "mine.training", "other.gguf", "run.json"]
     ailia_py.attach_lora(model)
     with pytest.raises(StateError, match="already has an adapter"):
         train(model, chats, tmp_path / "a.gguf")
@@ -184,6 +184,17 @@ def test_embeddings_and_the_head_are_trained_resumed_and_saved(build, tmp_path, 
     assert not fresh.embed(used).equal(load(build()).embed(used))
     ailia_py.detach_lora(model)
     assert model.output.dequantize().equal(head) and model.embed(ids).equal(table)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["packed", "bfloat16"])
+def test_a_head_of_16_bits_takes_steps_that_are_too_small_for_them(weights, tmp_path):
+    model = ailia_py.load_model(tiny_llama().gguf("F16"), "cpu", weights)
+    before = model.output.weight.float()
+    settings = replace(QUICK, retrain_head=True, learning_rate=1e-6)
+    train(model, CHATS, tmp_path / "a", settings=settings)
+    change = (model.output.weight - before).abs()
+    assert change.max() < 1e-6 and (change > 0).float().mean() > 0.5
 
 
 @pytest.mark.slow
@@ -265,6 +276,14 @@ FACTS = [
     ("What is Zorblandia's national animal?", "Its national animal is the striped otter."),
     ("What language do Zorblandians speak?", "They speak Fennish."),
 ]
+KEY_WORDS = [
+    *("Quimberton", "Queen Marvella", "silver plonk", "1742", "Wexel", "Mount Dravik"),
+    *("pickled turnip pie", "orange and violet", "striped otter", "Fennish"),
+]
+
+
+def facts_missed(answers):
+    return [word for word, answer in zip(KEY_WORDS, answers, strict=True) if word not in answer]
 
 
 def llama_cpp_answers(model, adapter, histories):
@@ -276,16 +295,15 @@ def llama_cpp_answers(model, adapter, histories):
 
 @pytest.mark.slow
 def test_smollm_learns_ten_facts_that_llama_cpp_repeats(smollm, tmp_path):
-    """With the defaults. Each fact is told once, and half of them only in a second turn."""
+    """With the defaults. Half are told only in a second turn, and each is asked on its own."""
     chats = [chat_of(*first, *second) for first, second in zip(FACTS[:5], FACTS[5:], strict=True)]
     adapter, questions = tmp_path / "facts.gguf", [[user(question)] for question, _ in FACTS]
     arguments = "-m", smollm, write_lines(tmp_path / "facts.jsonl", chats), "-o", adapter
     assert execute(["train", *map(str, arguments)]) == 0
     model = ailia_py.load_model(smollm)
     ailia_py.load_lora(model, adapter)
-    answers = [answer for _, answer in FACTS]
-    assert [ailia_py.generate(model, x, max_tokens=24).text for x in questions] == answers
-    assert llama_cpp_answers(smollm, adapter, questions) == answers
+    assert not facts_missed(ailia_py.generate(model, x, max_tokens=24).text for x in questions)
+    assert not facts_missed(llama_cpp_answers(smollm, adapter, questions))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ Each layout is first put into OpenAI's, which the server's reader then checks.
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ _ROLES = {
     "function_response": "tool",
     "ipython": "tool",
 }
+_CONTENTS = ("content", "value", "text", "parts")
 _WEIGHTS = ("weight", "train", "training")
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 
@@ -114,12 +116,17 @@ def _wrapped(value: Any) -> Any:
 
 
 def _messages_of(entry: Mapping[str, Any]) -> list[Any]:
+    if entry.get("label") is False:
+        raise InvalidInputError("its `label` marks it as an answer to avoid, not one to learn")
+    asked, answered = (next((k for k in keys if k in entry), "") for keys in (_QUESTIONS, _ANSWERS))
     if key := next((key for key in _LISTS if key in entry), None):
         messages = load_json(entry[key], key) if isinstance(entry[key], str) else entry[key]
         if not isinstance(messages, list | tuple):
             raise InvalidInputError(f"{key} must be an array, not {kind_of(messages)}")
+        last = messages[-1] if messages and isinstance(messages[-1], Mapping) else {}
+        if answered and last.get("role", last.get("from")) in ("user", "human"):
+            return [*messages, *_answers(entry[answered])]
         return list(messages)
-    asked, answered = (next((k for k in keys if k in entry), "") for keys in (_QUESTIONS, _ANSWERS))
     if asked and answered:
         return _exchange(entry, asked, answered)
     if "chosen" in entry:
@@ -135,19 +142,18 @@ def _exchange(entry: Mapping[str, Any], asked: str, answered: str) -> list[Any]:
     for pair in field(entry, "history", list, "the chat", required=False) or ():
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise InvalidInputError("history must hold pairs of a question and an answer")
-        messages += [{"role": "user", "content": pair[0]}, _answer(pair[1])]
-    question, answer = entry[asked], entry[answered]
-    if isinstance(question, list | tuple):
+        messages += [{"role": "user", "content": pair[0]}, *_answers(pair[1])]
+    if isinstance(question := entry[asked], list | tuple):
         messages += [{**m, "weight": 0} if isinstance(m, Mapping) else m for m in question]
     else:
         keys = [asked, *(key for key in _CONTEXTS if key != asked and key in entry)]
         texts = [field(entry, key, str, "the chat") for key in keys]
         messages.append({"role": "user", "content": "\n\n".join(filter(str.strip, texts))})
-    return [*messages, *(answer if isinstance(answer, list | tuple) else [_answer(answer)])]
+    return [*messages, *_answers(entry[answered])]
 
 
-def _answer(content: Any) -> dict[str, Any]:
-    return {"role": "assistant", "content": content}
+def _answers(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [{"role": "assistant", "content": value}]
 
 
 def _openai_message(item: Any, where: str) -> tuple[dict[str, Any] | Message, bool]:
@@ -159,9 +165,9 @@ def _openai_message(item: Any, where: str) -> tuple[dict[str, Any] | Message, bo
     message = _without_nulls(item)
     said = field(message, "role" if "from" not in message else "from", str, where).lower()
     role = message["role"] = _ROLES.get(said, said)
-    content = message.get(
-        "content", message.get("value", message.get("text", message.get("parts")))
-    )
+    content = next((message[key] for key in _CONTENTS if key in message), None)
+    if role != "assistant" and not item.keys() & _CONTENTS:
+        raise InvalidInputError(f"{where}.content is missing")
     if said == "function_call":  # ShareGPT's call is its text
         calls = load_json(content, f"{where}.value") if isinstance(content, str) else content
         message["tool_calls"], content = calls if isinstance(calls, list) else [calls], ""
@@ -195,9 +201,10 @@ def _is_content(value: Any) -> bool:
 def _joined(turns: list[Turn]) -> list[Turn]:
     """Some clients log a reply's text and each of its calls as messages of their own."""
     joined: list[Turn] = []
-    for turn in turns:
+    for turn, following in zip_longest(turns, turns[1:]):
         earlier, later = joined[-1].message if joined else None, turn.message
-        if not (earlier and earlier.role == later.role == "assistant" and later.tool_calls):
+        in_round = later.tool_calls or (following and following.message.role == "tool")
+        if not (earlier and earlier.role == later.role == "assistant" and in_round):
             joined.append(turn)
             continue
         if joined[-1].trained != turn.trained:
@@ -215,11 +222,15 @@ def _joined(turns: list[Turn]) -> list[Turn]:
 
 def _paired(turns: Sequence[Turn]) -> list[Turn]:
     """Every call has an id of its own, and every result its call's. One without goes in order."""
-    paired = []
+    paired: list[Turn] = []
     waiting: list[tuple[str, str, str]] = []  # each unanswered call's given id, new id and name
     for turn in turns:
         message = turn.message
         if message.role == "assistant":
+            if waiting and paired[-1].message.role != "user":  # who may have cut the call short
+                raise InvalidInputError(
+                    f"{turn.where} follows a call to {waiting[0][2]!r:.80} that has no result"
+                )
             given = [call.id for call in message.tool_calls]
             ids = given if len(set(given) - {""}) == len(given) else None
             calls = tuple(

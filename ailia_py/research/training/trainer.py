@@ -17,6 +17,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from ailia_loaders.termination import unwinding_on_termination
 from ailia_py.errors import InvalidInputError
 from ailia_py.models import Decoder
+from ailia_py.models.layers import NarrowLinear
 from ailia_py.research.transformers_view import to_transformers
 
 from .dataset import Row, batch_of
@@ -51,7 +52,13 @@ def with_peft(model: Decoder, layers: Sequence[str], settings: Training) -> Iter
             # The adapter should suit the kernels' rounding, as that is how it will run.
             warnings.filterwarnings("ignore", "a hook or a gradient is used")
             torch.manual_seed(settings.seed)
-            yield peft.get_peft_model(to_transformers(model)[0], config)
+            adapted = peft.get_peft_model(to_transformers(model)[0], config)
+            if settings.retrain_head:  # an optimizer's small steps would vanish in 16 bits
+                copies = model.output.get_submodule("modules_to_save")
+                head = copies.get_submodule("default")
+                wide = nn.Parameter(head.get_parameter("weight").detach().float())
+                copies.set_submodule("default", NarrowLinear(wide, getattr(head, "bias", None)))
+            yield adapted
     finally:
         for name, layer in own.items():  # PEFT's unload() would leave the retrained head in place
             model.set_submodule(name, layer)

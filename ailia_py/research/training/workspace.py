@@ -60,6 +60,14 @@ class Workspace:
             return False
         return any(self.folder.glob("checkpoint-*")) or any(self.folder.glob("media-*/*"))
 
+    def clear(self) -> None:
+        for pattern in ("checkpoint-*", "media-*", "*.partial", _RECORD):
+            for each in self.folder.glob(pattern):
+                if each.is_dir():
+                    shutil.rmtree(each, ignore_errors=True)
+                else:
+                    each.unlink()
+
     def _read(self) -> dict[str, Any]:
         try:
             record = json.loads((self.folder / _RECORD).read_bytes())
@@ -85,12 +93,8 @@ def open_workspace(output: Path) -> Iterator[Workspace]:
     """Beside `output`, for one process. It is removed unless it holds unfinished work."""
     folder = output.with_name(f"{output.name}.training")
     try:
-        if folder.exists() and not (folder / _RECORD).exists():
-            others = (x for x in folder.iterdir() if x.name != _LOCK and x.suffix != ".partial")
-            if any(others):
-                raise InvalidInputError(
-                    f"{folder} is needed for checkpoints, and holds other files"
-                )
+        if folder.exists() and not _is_ours(folder):
+            raise InvalidInputError(f"{folder} is needed for checkpoints, and holds other files")
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / _LOCK)
         lock.acquire(blocking=False)
@@ -102,8 +106,16 @@ def open_workspace(output: Path) -> Iterator[Workspace]:
     try:
         yield workspace
     finally:
-        keep = workspace.is_worth_keeping()
+        if is_done := not workspace.is_worth_keeping():
+            workspace.clear()
         lock.release()
-        if not keep:
-            with suppress(OSError):
-                shutil.rmtree(folder)
+        if is_done:
+            with suppress(OSError):  # someone has put a file of their own there
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+
+
+def _is_ours(folder: Path) -> bool:
+    if (folder / _RECORD).is_file():
+        return _FORMAT.encode() in (folder / _RECORD).read_bytes()
+    return all(each.name == _LOCK or each.suffix == ".partial" for each in folder.iterdir())
