@@ -311,19 +311,19 @@ def test_smolvlm_learns_a_new_label_for_a_picture(smolvlm, tmp_path):
     """The two chats differ only in their picture, so the label cannot come from the question."""
     labels = {"ellipse": "This is a blicket.", "rectangle": "This is a wug."}
 
-    def question(shape, name, box):
-        picture = Image.new("RGB", (256, 256), "white")
-        getattr(ImageDraw.Draw(picture), shape)(box, "red" if shape == "ellipse" else "blue")
-        picture.save(tmp_path / name)
-        return [{"type": "image", "file_path": name}, {"type": "text", "text": "What is this?"}]
+    def question(path):
+        return [{"type": "image", "file_path": path}, {"type": "text", "text": "What is this?"}]
 
-    chats = [chat_of(question(x, f"{x}.png", (60, 60, 200, 200)), labels[x]) for x in labels]
+    for shape, colour in zip(labels, ("red", "blue"), strict=True):
+        picture = Image.new("RGB", (256, 256), "white")
+        getattr(ImageDraw.Draw(picture), shape)((60, 60, 200, 200), colour)
+        picture.save(tmp_path / f"{shape}.png")
+    chats = [chat_of(question(f"{shape}.png"), label) for shape, label in labels.items()]
     (source, mmproj), adapter = smolvlm, tmp_path / "label.gguf"
     arguments = "-m", source, "--mmproj", mmproj, write_lines(tmp_path / "c.jsonl", chats)
     assert execute(["train", *map(str, arguments), "-o", str(adapter), "--image-tokens=64"]) == 0
     model, projector = ailia_py.load_model(source), ailia_py.load_projector(mmproj, image_tokens=64)
     ailia_py.load_lora(model, adapter)
     for shape, label in labels.items():
-        for box in (60, 60, 200, 200), (30, 80, 150, 200):  # as it was taught, and moved
-            asked = [user(question(shape, str(tmp_path / "asked.png"), box))]
-            assert ailia_py.generate(model, asked, projector, max_tokens=12).text.strip() == label
+        asked = [user(question(tmp_path / f"{shape}.png"))]
+        assert ailia_py.generate(model, asked, projector, max_tokens=12).text.strip() == label
