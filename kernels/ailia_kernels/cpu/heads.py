@@ -16,7 +16,7 @@ from .memory import empty
 from .rows import ELEMENTS_PER_TASK, check_indices, norm_arguments, vectorizable
 
 _FEW_TOKENS = 16
-_TOGETHER = 8  # tokens of a prompt that share one pass over the keys and values
+_TOGETHER = 8  # tokens of a prompt or a draft that share one pass over the keys and values
 
 
 def _suits_kernels(heads: Sequence[Tensor], cache: LayerKV) -> bool:
@@ -91,16 +91,16 @@ def _attend(
     if sinks is not None:
         sinks = sinks.float().reshape(heads).contiguous()
     shape = {"group": heads // key_heads, "size": size}
-    units, threads = tokens * key_heads, torch.get_num_threads()
+    # Splits change the rounding, so a draft or a small batch gets as many as a token alone.
+    units, threads = (tokens if tokens > _FEW_TOKENS else 1) * key_heads, torch.get_num_threads()
     splits = threads // math.gcd(units, threads) if units < 4 * threads else 1
-    together = _TOGETHER if tokens > _FEW_TOKENS else 1
     partials = empty(tokens * heads * splits, size + attention.PARTIAL_EXTRA)
     out = empty(*queries.shape)
     run(
         attention.attend_splits(
-            min(-(-tokens // together) * key_heads * splits, 16 * threads),
+            min(-(-tokens // _TOGETHER) * key_heads * splits, 16 * threads),
             *(queries.contiguous(), cache.keys, cache.values, cache.block_table, partials, *places),
-            *(tokens, key_heads, capacity, splits, together),
+            *(tokens, key_heads, capacity, splits, _TOGETHER),
             *(scoring.window, float(scoring.scale), float(scoring.cap) or None),
             **shape,
         ),

@@ -147,11 +147,14 @@ def scan_states(
                 query, key = own + token * (2 * size), own + token * (2 * size) + size
                 next_key = own + (token + 1).minimum(tokens - 1) * (2 * size) + size
                 with k.when(_continues(slots, token, 1) ^ 1):
-                    state, recalled.value = states + before[token] * row_stride, k.zeros()
-                    for i in k.loop(0, size):
-                        state.prefetch(ahead + i * LANES)
-                        columns.store(i * LANES, row := state.load(at + i * size))
-                        recalled.value += row * key[i]
+                    state = states + before[token] * row_stride
+                    found = [Variable(k.zeros()) for _ in range(2)]  # as below, to round alike
+                    for i in k.loop(0, size, 2):
+                        for n in range(2):
+                            state.prefetch(ahead + (i + n) * LANES)
+                            columns.store((i + n) * LANES, row := state.load(at + (i + n) * size))
+                            found[n].value += row * key[i + n]
+                    recalled.value = found[0].value + found[1].value
 
                 value = values + token * value_stride + head * size + column
                 value.prefetch(4 * value_stride)
