@@ -44,7 +44,7 @@ class Count:
 def simulated_gpu() -> Iterator[Count]:
     count = Count()
 
-    def forward(runner: Runner, table: torch.Tensor, wanted: torch.Tensor | None, media: None):
+    def forward(runner: Runner, table: torch.Tensor, wanted: torch.Tensor | None, *_: None):
         count.passes += 1
         rows = table.shape[1] if wanted is None else len(wanted)
         return torch.randn(rows, SHAPE.vocabulary), None

@@ -88,7 +88,7 @@ def _fingerprint(options: ModelOptions) -> str:
 
 def _with_absolute_paths(options: ModelOptions) -> ModelOptions:
     """Workers start in another folder."""
-    for name in ("model", "mmproj", "mtp", "lora", "chat_template"):
+    for name in ("model", "mmproj", "mtp", "draft", "lora", "chat_template"):
         if (source := getattr(options, name)) and Path(source).exists():
             options = replace(options, **{name: str(Path(source).absolute())})  # type: ignore[arg-type]
     return options

@@ -25,7 +25,9 @@ _FOR_REPLIES = (
     "mmproj",
     "image_tokens",
     "mtp",
+    "draft",
     "n_draft",
+    "lookup",
     "chat_template",
     "thinking",
 )

@@ -86,7 +86,9 @@ class ModelOptions:
             help="An MTP assistant, or the model again if it has a drafting block.",
         ),
     ] = None
-    n_draft: Annotated[int, _model(min=1, help="Tokens that the assistant drafts a step.")] = 3
+    n_draft: Annotated[
+        int, _model(min=1, help="The most tokens that --mtp or --draft drafts a step.")
+    ] = 3
     lora: Annotated[
         str | None, _model(metavar="PATH", help="A LoRA adapter: a PEFT folder or a GGUF file.")
     ] = None
@@ -145,6 +147,20 @@ class ModelOptions:
         Literal["ailia", "model"],
         _sampling("--sampling", help="Whose defaults: those shown here, or the model file's."),
     ] = "ailia"
+    draft: Annotated[
+        str | None,
+        _model(
+            "--draft",
+            "--model-draft",
+            "-md",
+            metavar="SOURCE",
+            help="A small model with the same vocabulary, to draft tokens.",
+        ),
+    ] = None
+    lookup: Annotated[
+        bool,
+        _model("--lookup/--no-lookup", help="Draft what repeats earlier text or a grammar forces."),
+    ] = True
     given: frozenset[str] = frozenset()  # no option: the fields that the command line has set
 
     def sampling(self) -> "Sampling":
@@ -192,7 +208,7 @@ class ModelOptions:
         return model
 
     def engine(self, parallel: int = 1, find_projector: bool = False) -> "Engine":
-        """An engine with `parallel` slots, and its assistant.
+        """An engine with `parallel` slots, and its assistant or draft model.
 
         `--mmproj` is always opened; the source's own projector only with `find_projector`.
         """
@@ -200,6 +216,8 @@ class ModelOptions:
         from ailia_py.models.qwen35_assistant import has_drafting_block
 
         self.sampling()  # a bad value is reported before the model loads
+        if self.mtp is not None and self.draft is not None:
+            raise InvalidInputError("--mtp and --draft each name what drafts; give one of them")
         template = self.template()
         engine = Engine(
             self.load_model(),
@@ -208,7 +226,10 @@ class ModelOptions:
             threads=self.threads,
             chat_template=template,
             cache_memory=self.cache_memory,
+            lookup=self.lookup,
         )
+        if self.draft is not None:
+            engine.load_draft_model(self.draft, self.n_draft)
         if self.mtp is not None:
             # A repository's name must mean the model's file, if that has the drafting block.
             own = self.mtp == self.model and has_drafting_block(engine.model)

@@ -13,13 +13,14 @@ from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.hub.sources import resolve_assistant
 from ailia_py.chat import MEDIA_ID, ChatFormat, Constraint, Message, Prompt, Tool
 from ailia_py.errors import ContextFullError, InvalidInputError, StateError
-from ailia_py.models import Decoder
+from ailia_py.models import Decoder, load_model
 from ailia_py.models.adapted import Factors
 from ailia_py.models.gemma4_assistant import Gemma4Assistant
 from ailia_py.models.qwen35 import Qwen35
 from ailia_py.models.qwen35_assistant import Qwen35Assistant
 from ailia_py.projectors import Projector
 
+from .drafting import DraftModel, Guesser, may_guess
 from .generation import Generation
 from .locks import device_lock
 from .media import MediaEncoder
@@ -46,6 +47,7 @@ class Engine:
     `cache_memory`: the KV cache's budget, in bytes or as "4GB"; None follows the free memory.
     `reuse_exact`: let an exact model reuse prefixes while it has no hook. A hook that does nothing
     may then change the last bits.
+    `lookup`: draft the tokens that repeat earlier text or that a grammar forces. It may be changed.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Engine:
         chunk: int = 512,
         cache_memory: int | str | None = None,
         reuse_exact: bool = False,
+        lookup: bool = True,
     ) -> None:
         if threads < 0 or chunk < 1:
             raise InvalidInputError("threads must not be negative, and chunk must be positive")
@@ -70,6 +73,7 @@ class Engine:
         self.parallel = parallel
         self._scheduler = Scheduler(model, n_ctx, parallel, chunk, cache_memory)
         self._scheduler.reuse_exact = reuse_exact
+        self._scheduler.drafter = self._guesser = Guesser(lookup)
         self._media = MediaEncoder(prompts=parallel)
         self.n_ctx = self._scheduler.n_ctx
         self.projector = projector
@@ -87,21 +91,44 @@ class Engine:
             self._media.forget()
 
     @property
+    def lookup(self) -> bool:
+        return self._guesser.lookup
+
+    @lookup.setter
+    def lookup(self, lookup: bool) -> None:
+        with self._lock:
+            self._guesser.lookup = lookup
+
+    @property
+    def draft_model(self) -> Decoder | None:
+        return None if (drafting := self._guesser.draft_model) is None else drafting.model
+
+    def load_draft_model(self, source: str | os.PathLike[str], n_draft: int = 3) -> None:
+        """Let the small model in `source` draft up to `n_draft` tokens a step.
+
+        It must have this model's vocabulary. It is loaded beside it, and shares `cache_memory`.
+        """
+        with self._lock:
+            self._check_may_draft(n_draft)
+            if not may_guess(self.model):
+                raise InvalidInputError("on the CPU, a draft model needs packed or float32 weights")
+            with using_threads(self.threads), torch.inference_mode(False):
+                draft = load_model(source, self.model.device, self.model.weight_mode)
+            self._guesser.draft_model = DraftModel(draft, self.model, n_draft)
+
+    @property
     def assistant(self) -> Assistant | None:
-        proposer = self._scheduler.proposer
-        return proposer.assistant if isinstance(proposer, Drafter) else None
+        drafter = self._scheduler.drafter
+        return drafter.assistant if isinstance(drafter, Drafter) else None
 
     def load_assistant(self, source: str | os.PathLike[str], n_draft: int = 3) -> None:
         """Turn on speculative decoding: the assistant in `source` drafts `n_draft` tokens a step.
 
         That is a `gemma4-assistant` file, or a Qwen 3.5 file with a drafting block, such as the
-        model's own.
+        model's own. It takes the place of `lookup`.
         """
         with self._lock:
-            if self.assistant is not None:
-                raise StateError("an MTP assistant is already open")
-            if n_draft < 1:
-                raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
+            self._check_may_draft(n_draft)
             file, model = GGUFFile(resolve_assistant(source)), self.model
             with using_threads(self.threads), torch.inference_mode(False):
                 assistant: Assistant = (
@@ -109,7 +136,7 @@ class Engine:
                     if isinstance(model, Qwen35)
                     else Gemma4Assistant(file, model)
                 )
-            self._scheduler.proposer = Drafter(assistant.eval(), n_draft)
+            self._scheduler.drafter = Drafter(assistant.eval(), n_draft)
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -302,7 +329,7 @@ class Engine:
                 self._scheduler.freeze(before)
 
     def step(self) -> None:
-        """One forward pass: a token for each decoding reply, and a chunk of waiting prompts.
+        """One forward pass: a token or more for each decoding reply, and a chunk of prompts.
 
         If it raises, the replies that were running are cancelled, their readers get a
         `StateError`, and the engine stays usable.
@@ -348,6 +375,14 @@ class Engine:
         with self._lock:
             self._scheduler.clear()
             self._media.forget()
+
+    def _check_may_draft(self, n_draft: int) -> None:
+        if self.assistant is not None:
+            raise StateError("an MTP assistant is already open")
+        if self.draft_model is not None:
+            raise StateError("a draft model is already open")
+        if n_draft < 1:
+            raise InvalidInputError(f"n_draft must be at least 1, not {n_draft}")
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ailia_py.chat import MEDIA_ID, Constraint, Prompt
+from ailia_py.chat.grammar.preview import Preview
 from ailia_py.errors import AiliaError
 
 from .logprobs import Logprobs, logprobs_of
@@ -21,8 +22,10 @@ Finish: TypeAlias = Literal["stop", "length", "context", "cancelled", "error"]
 
 
 class Draft(NamedTuple):
+    """A token to verify, and the `distribution` that it was drawn from, unless it is a guess."""
+
     token: int
-    distribution: Distribution
+    distribution: Distribution | None = None
 
 
 class Generation:
@@ -64,7 +67,7 @@ class Generation:
                 self.sequence[position] = encoded.key + min(prompt.ids[position] - MEDIA_ID, 0)
         sampler.accept_prompt(self.sequence)
         self.is_plain = sampler.is_plain and constraint is None  # the highest logits decide alone
-        self._constraint, self._stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
+        self._constraint, self.stop_ids, self._top_logprobs = constraint, stop_ids, top_logprobs
         self._max_tokens, room = max_tokens, n_ctx - len(self.sequence)
         self.room = room if max_tokens is None else min(room, max_tokens)  # for more tokens
         self.needs_preparing = not self.is_plain or top_logprobs is not None
@@ -106,6 +109,10 @@ class Generation:
         ids = [max(key, -1) for key in self.sequence[start:stop]]
         return ids, torch.cat(pieces) if any(map(len, pieces)) else None
 
+    def preview(self) -> Preview | None:
+        """`Constraint.preview`. A caller's own constraint need only have `allowed` and `accept`."""
+        return self._constraint.preview() if isinstance(self._constraint, Constraint) else None
+
     def advance(
         self, logits: Tensor, drafts: Sequence[Draft] = (), shortlists: Sequence[Shortlist] = ()
     ) -> int:
@@ -120,7 +127,7 @@ class Generation:
                     target = self.sampler.among(shortlists[kept])
                 else:
                     target = self._distribution(row)
-                if draft is None:
+                if draft is None or draft.distribution is None:
                     token = self.sampler.draw(target)
                 else:
                     token = self.sampler.verify(target, draft.distribution, draft.token)
@@ -169,7 +176,7 @@ class Generation:
         scores = []
         if self._top_logprobs is not None and logits is not None:
             scores = logprobs_of(logits[None], [token], self._top_logprobs)
-        if token in self._stop_ids:
+        if token in self.stop_ids:
             self.stop_logprobs = (token, scores[0]) if scores else None
             self.end("stop")
             return

@@ -158,6 +158,12 @@ class Runner:
             hidden = found if outputs else hidden
         return hidden
 
+    def warm_up_verifying(self, sizes: Iterable[int], pick: Pick | None = None) -> None:
+        """Capture the steps of these sizes in which every token has logits."""
+        for size in sorted(sizes, reverse=True):
+            if shape := self.captured_shape(size, size):
+                self._capture(shape[0], None, pick)
+
     def _capture(self, size: int, wanted: Tensor | None, pick: Pick | None) -> Tensor | None:
         """A step of padding, also in the form that it has with adapters. Gives hidden states."""
         table = self._table([], size)

@@ -128,12 +128,16 @@ class Sampler:
 
     def distribution(self, logits: Tensor, allowed: Tensor | None = None) -> Distribution:
         """What a token is drawn from, given `logits` [vocabulary] and a mask of `allowed` ids."""
+        return self.truncated(self.adjusted(logits, allowed))
+
+    def adjusted(self, logits: Tensor, allowed: Tensor | None = None) -> Tensor:
+        """`logits` [vocabulary] with its biases and penalties, and only the `allowed` ids."""
         if len(edits := self.edits):
             logits = logits.clone(memory_format=torch.contiguous_format)
             apply_edits(logits, send(torch.from_numpy(edits), logits.device))
         if allowed is not None:
             logits = logits.masked_fill(~send(allowed, logits.device), -torch.inf)
-        return self.truncated(logits)
+        return logits
 
     def among(self, shortlist: Shortlist) -> Distribution:
         """The `distribution` of a sampler that `is_plain`, from one row of a shortlist."""

@@ -1,6 +1,6 @@
 """Runs an engine's steps: notices changes to the model, then plans, drafts, computes and draws."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,10 +24,11 @@ from .transfer import follow_last_stream
 __all__ = ["Scheduler"]
 
 _QUEUING_DEVICES = {"cuda"}  # they compute while Python goes on, so looking ahead pays
+_STEPS_BEFORE_CAPTURE = 8  # on the CPU, a capture takes as long as the Python of so many steps
 
 
 class Scheduler:
-    """The `planner` says what a step holds, and the `proposer` adds its drafts."""
+    """The `planner` says what a step holds, and the `drafter` adds its drafts."""
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class Scheduler:
         self.adapters = NamedAdapters(model)
         memory = None if cache_memory is None else parse_size(cache_memory)
         self._new_cache = partial(PagedCache, model, n_ctx, slots, memory=memory)
-        self.planner, self.proposer = Planner(model, chunk), Proposer()
+        self.planner, self.drafter = Planner(model, chunk), Proposer()
         self._start_afresh()
         if memory is not None and memory < (least := self.cache.needed(1)):
             raise InvalidInputError(
@@ -74,7 +75,7 @@ class Scheduler:
                 while self.planner.running:
                     self.planner.set_aside()
                 self.cache.evict_all()
-                self.proposer.clear()
+                self.drafter.clear()
 
     def freeze(self, frozen: bool) -> bool:
         """Stop looking for changes to the models, or start again. Whether it was frozen."""
@@ -91,7 +92,7 @@ class Scheduler:
         mixed = self.planner.prefill_budget(slots) + slots * (1 + self.cache.most_drafts)
         if not self.cache.most_drafts:
             self._lookahead.warm_up(self.chunk, mixed)
-        self.proposer.warm_up(self.runner, self.chunk, mixed)
+        self.drafter.warm_up(self.runner, self.chunk, mixed)
 
     def step(self) -> None:
         turn = self._take_turn()
@@ -108,7 +109,9 @@ class Scheduler:
             return
         if any(each.unscored for each in planned):
             self._run(plan, may_replay=False)  # a graph would keep all those logits for good
-        elif not self.runner.queues or self.cache.most_drafts or any(e.drafts for e in plan):
+        elif any(each.drafts and not each.reserved for each in plan):
+            self._run(plan, turn.may_replay and self._repays_capture(plan))
+        elif not self.runner.queues or self.cache.most_drafts:
             self._run(plan, turn.may_replay)
         else:
             self._run_looking_ahead(plan, turn, queued)
@@ -123,12 +126,13 @@ class Scheduler:
         self._fingerprints = fingerprints
 
     def _start_afresh(self) -> None:
-        self.cache = self.proposer.new_cache(self._new_cache, self.chunk)
+        self.cache = self.drafter.new_cache(self._new_cache, self.chunk)
         queues = self.cache.device.type in _QUEUING_DEVICES
         self.planner.cache, self.planner.queues = self.cache, queues
         self.adapters.forget_layers()
-        self.runner = Runner(self.model, self.cache, self.proposer.follower, queues, self.adapters)
+        self.runner = Runner(self.model, self.cache, self.drafter.follower, queues, self.adapters)
         self._lookahead = Lookahead(self.runner)
+        self._verified: Counter[int] = Counter()  # steps with guesses, by size
         self._gpus = [device for device in self.model.devices if device.type == "cuda"]
 
     def _take_turn(self) -> Turn:
@@ -140,7 +144,7 @@ class Scheduler:
 
     def _notice_changes(self) -> Turn:
         """Empty the cache if a model changed."""
-        models = [self.model, *self.proposer.modules]
+        models = [self.model, *self.drafter.modules]
         if self._frozen and len(self._fingerprints) == len(models):  # no drafter has joined
             for model in models:
                 model.watcher.check_files()
@@ -165,11 +169,17 @@ class Scheduler:
             if running.generation.tokens and start + 1 == len(running.generation.sequence)
         }
         replies, alone = list(decoding.values()), len(decoding) == len(plan)
-        proposed = self.proposer.propose(self.runner, replies, alone, turn) if replies else []
+        proposed = self.drafter.propose(self.runner, replies, alone, turn) if replies else []
         for index, drafts in zip(decoding, proposed, strict=True):
             if drafts:
                 plan[index] = self.planner.with_drafts(plan[index], drafts, turn.hooked)
         return plan
+
+    def _repays_capture(self, plan: list[Planned]) -> bool:
+        """Guesses make steps of several sizes, some of which a short reply meets only once."""
+        size = sum(len(each.chunk.ids) for each in plan)
+        self._verified[size] += 1
+        return self.runner.queues or self._verified[size] > _STEPS_BEFORE_CAPTURE
 
     def _run(self, plan: list[Planned], may_replay: bool) -> None:
         chunks = [each.chunk for each in plan]
@@ -208,7 +218,7 @@ class Scheduler:
         self, replies: list[Generation], slots: list[int], turn: Turn
     ) -> list[int]:
         """The slots if each has a place for one more token and no drafts are due, or else none."""
-        if not slots or self.proposer.expects_drafts(self.runner, replies, turn):
+        if not slots or self.drafter.expects_drafts(self.runner, replies, turn):
             return []
         extend, lengths = self.cache.extend, self.cache.lengths
         with self._bookkeeping():

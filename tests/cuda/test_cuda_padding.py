@@ -23,6 +23,7 @@ from ailia_py.engine.speculation import Drafter
 from ailia_py.models.survey import Watcher
 from ailia_py.server.web import Server
 from support.assistant import tiny_assistant
+from support.guessing import make_drafts_free, some_are_rejected, steered_replies
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_experts import tiny_mixture
 from support.tiny_families import tiny_lfm2
@@ -158,7 +159,7 @@ def test_cuda_steps_of_a_random_load_are_replays_after_the_warm_up(
     """The forward passes are left out: their sizes are all that matters."""
     passes, logits = [], torch.randn(1024, 512, generator=torch.Generator().manual_seed(0))
 
-    def forward(runner, table, wanted=None, media=None):
+    def forward(runner, table, wanted=None, *_):
         passes.append(rows := table.shape[1] if wanted is None else len(wanted))
         return logits[:rows].clone(), torch.zeros(rows, 256)
 
@@ -200,6 +201,51 @@ def test_cuda_a_seed_gives_its_tokens_whatever_shares_the_batch(graphs):
         limit = len(reply.tokens) + (reply.finish == "stop")
         alone = engine.submit(reply.prompt, max_tokens=limit, **varied(index))
         assert (list(engine.stream(alone)), alone.finish) == (reply.tokens, reply.finish)
+
+
+@pytest.mark.parametrize(
+    ("tiny", "drafts_with_model"),
+    [
+        (tiny_llama, False),
+        pytest.param(tiny_llama, True, marks=pytest.mark.slow),
+        pytest.param(tiny_lfm2, False, marks=pytest.mark.slow),
+        pytest.param(tiny_lfm2, True, marks=pytest.mark.slow),
+    ],
+)
+def test_cuda_guesses_are_verified_in_warm_graphs_of_exact_size(
+    graphs, monkeypatch, tiny, drafts_with_model
+):
+    def run(runner, chunks, *others, original=Runner.run):
+        if runner.model is model and all(chunk.wanted == len(chunk.ids) for chunk in chunks):
+            sizes.append(sum(chunk.wanted for chunk in chunks))
+        return original(runner, chunks, *others)
+
+    make_drafts_free(monkeypatch)
+    model, sizes = load_model(tiny().gguf(), "cpu", "float32"), []
+    plain = steered_replies(Engine(model, lookup=False), (7, 9, 8), 10)
+    engine = Engine(model, parallel=2, chunk=4)
+    if drafts_with_model:
+        engine.load_draft_model(model.path)
+    engine.warm_up()
+    monkeypatch.setattr(Runner, "run", run)
+    warm, replies = graphs.captures, steered_replies(engine, (7, 9, 8), 10)
+    assert [each.tokens for each in replies] == [each.tokens for each in plain]
+    assert some_are_rejected(replies) and max(sizes) == 4 and graphs.captures == warm
+
+
+def test_cuda_steps_are_queued_ahead_until_there_is_something_to_copy(graphs, monkeypatch):
+    def counts(ids, sampling):
+        early.clear()
+        reply = engine.submit(Prompt(ids), sampling, max_tokens=14, stop_ids=())
+        list(engine.stream(reply))
+        return len(early), reply.accepted
+
+    early, run_ahead = [], Runner.run_ahead
+    monkeypatch.setattr(Runner, "run_ahead", lambda *a: early.append(1) or run_ahead(*a))
+    engine = Engine(load_model(tiny_llama().gguf(), "cpu", "float32"))
+    assert counts(list(range(100, 400)), Sampling(temperature=3)) == (12, 0)
+    queued, accepted = counts([200] * 20, Sampling(logit_bias={200: 100.0}))
+    assert queued <= 1 and accepted >= 9
 
 
 def test_cuda_a_few_biases_need_no_second_draw(graphs, monkeypatch):

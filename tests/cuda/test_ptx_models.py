@@ -12,6 +12,7 @@ from ailia_py import load_model
 from ailia_py.chat import Prompt
 from ailia_py.engine import Engine, Sampling, scheduler
 from ailia_py.research.lora import attach_factors
+from support.guessing import make_drafts_free, some_are_rejected, steered_replies
 from support.low_rank import add_adapters, seeded_adapter
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_experts import tiny_mixture
@@ -104,6 +105,28 @@ def test_ptx_generates_with_a_tiny_llama():
 def test_ptx_generates_for_several_prompts_at_once(family, lengths, ties, kernel):
     card, _ = generate(TINY[family]().gguf("Q4_K_M"), prompts_of(*lengths), 8, ties=ties)
     assert any(kernel in name for name in card.launches)
+
+
+@SLOW
+def test_ptx_verifies_guesses(monkeypatch):
+    make_drafts_free(monkeypatch)
+    path, replies = tiny_llama().gguf("Q8_0"), []
+    with ptx.card(89) as card:
+        monkeypatch.setattr(scheduler, "_QUEUING_DEVICES", {"cpu"})
+        for lookup, draft in ((False, None), (True, None), (False, path)):
+            engine = Engine(load_model(path, "cpu"), n_ctx=64, chunk=4, lookup=lookup)
+            if draft:
+                engine.load_draft_model(draft)
+            replies += steered_replies(engine, [4], 12)
+    plain, *others = replies
+    assert some_are_rejected(others) and card.graphs.replays > card.graphs.captures
+    for reply in others:
+        assert reply.tokens == plain.tokens and reply.drafted
+        error = max(
+            abs(a.chosen - b.chosen) for a, b in zip(reply.logprobs, plain.logprobs, strict=True)
+        )
+        print(f"with drafts, log-probabilities move by up to {error:.1e}")
+        assert error < 1e-3
 
 
 @SLOW

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ailia_py.chat.formats.reply import ReplyParser, State
 from ailia_py.chat.grammar.grammars import Grammars
 from ailia_py.chat.grammar.lark import BLANKS
+from ailia_py.chat.grammar.preview import Preview
 from ailia_py.chat.grammar.rules import JsonRules
 from ailia_py.chat.prompt import Prompt
 from ailia_py.chat.tools import ResponseFormat, Tool
@@ -91,6 +92,10 @@ class Constraint:
                     self._matcher.consume_tokens(self._grammars.spell(beyond) or [])
         elif self._matcher is not None and token not in self._grammars.tokenizer.stop_ids:
             self._matcher.consume_token(token)
+
+    def preview(self) -> Preview | None:
+        """The grammar of the present stretch, to try tokens on; None in free text."""
+        return None if self._matcher is None else Preview(self._grammars, self._matcher)
 
     @property
     def _may_call(self) -> bool:

@@ -49,13 +49,16 @@ class Grammars:
         self.tokenizer, self.format = tokenizer, format
         self._lock = threading.Lock()
         self._compiled: dict[str, LLMatcher] = {}
+        self.special_ids: frozenset[int] = frozenset()  # no text; known once there is a matcher
         self._holding: dict[bytes, list[tuple[int, bytes]]] = {}
 
     @functools.cached_property
     def _vocabulary(self) -> LLTokenizer:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        wrapper = TokenizerWrapper(_Vocabulary(self.tokenizer, self.format))
+        vocabulary = _Vocabulary(self.tokenizer, self.format)
+        self.special_ids = frozenset(vocabulary.special_token_ids)
+        wrapper = TokenizerWrapper(vocabulary)
         return LLTokenizer(wrapper, eos_token=sorted(self.tokenizer.stop_ids))
 
     def matcher(self, grammar: str) -> LLMatcher:
@@ -86,6 +89,20 @@ class Grammars:
         """Tokens that spell the bytes; None if they end inside a character."""
         text = data.decode(errors="ignore")
         return self._vocabulary.greedy_tokenize(text) if text.encode() == data else None
+
+    def tokenize(self, data: bytes) -> list[int]:
+        """The tokenizer's own tokens for the bytes, in the middle of a text; or else `spell`'s."""
+        # After a line break, no tokenizer puts a space first.
+        ids = self.tokenizer.encode_segments([("\n" + data.decode(errors="ignore"), False)])
+        for start in range(min(3, len(ids))):
+            if b"".join(map(self.tokenizer.token_bytes, ids[start:])) == data:
+                return ids[start:]
+        return self.spell(data) or []
+
+    @functools.cached_property
+    def rare_letters(self) -> list[int]:
+        """Two tokens that are seldom both allowed, except in free text."""
+        return [*(self.spell(b"q") or [])[:1], *(self.spell(b"z") or [])[:1]]
 
     def completions(self, marker: str, held: str) -> list[tuple[int, bytes]]:
         """The tokens that would complete a marker after `held`, each with what it adds beyond."""
