@@ -29,6 +29,8 @@ def pays(format: Format, panels: int) -> bool:
     instructions = isa.selected()
     if format.grid or instructions.has_i8mm:  # only the kernels of this file use i8mm
         return panels >= 2
+    if instructions.name == "avx2":  # eight rows then take up to a fifth less time
+        return panels >= 2
     return panels >= (3 if instructions.sums_in_int16 or instructions.is_neon else 8)
 
 
