@@ -91,8 +91,8 @@ def test_lookup_finds_the_longest_match(pieces):
 @pytest.mark.parametrize(
     ("tiny", "drafts_with_model"),
     [
-        (tiny_llama, False),
         (tiny_lfm2, True),
+        slow(tiny_llama, False),
         slow(tiny_llama, True),
         slow(tiny_lfm2, False),
         slow(tiny_gemma4, True),

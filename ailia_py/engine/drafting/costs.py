@@ -44,6 +44,7 @@ class StepCosts:
         for layer in config.layers:
             if layer.key_heads:
                 self._attention[layer.scoring.window] += 2 * layer.heads * layer.head_size
+        self._sizes: Sequence[int]
         if queues:
             self._row, self._sizes = _GPU_ROW_COST, _GPU_SIZES
         else:
