@@ -31,7 +31,7 @@ class MediaLists:
             raise InvalidInputError("it has a video; only images and audio can be learned from")
         self.items: deque[tuple[str, Any]] = deque()
         for kind, keys in _KEYS.items():
-            found = next((owner[key] for key in keys if owner.get(key) is not None), [])
+            found: Any = next((owner[key] for key in keys if owner.get(key) is not None), [])
             found = found if isinstance(found, list | tuple) else [found]
             self.items += ((kind, x) for x in found if not (isinstance(x, str) and not x))
         for item in owner.get("media_data") or ():  # ailia's structs

@@ -133,7 +133,7 @@ class AdapterTrainer(Trainer):
         model: nn.Module,
         inputs: dict[str, Tensor],
         return_outputs: bool = False,
-        num_items_in_batch: Tensor | None = None,
+        num_items_in_batch: Any = None,
     ) -> Any:
         device = self._decoder.device
         ids, labels = inputs["input_ids"].to(device), inputs["labels"][:, 1:].to(device)
@@ -209,8 +209,10 @@ def _optimizer(adapted: nn.Module, settings: Training) -> torch.optim.Optimizer:
     trained = {name: each for name, each in adapted.named_parameters() if each.requires_grad}
     head = [trained.pop(name) for name in list(trained) if ".modules_to_save." in name]
     rate = settings.learning_rate
-    groups = [{"params": list(trained.values())}, {"params": head, "lr": rate / _HEAD_SLOWDOWN}]
-    return torch.optim.AdamW(groups if head else groups[:1], rate, weight_decay=0.0)
+    groups: list[dict[str, Any]] = [{"params": list(trained.values())}]
+    if head:
+        groups.append({"params": head, "lr": rate / _HEAD_SLOWDOWN})
+    return torch.optim.AdamW(groups, rate, weight_decay=0.0)
 
 
 def _pass_bytes(model: Decoder, tokens: int) -> int:
