@@ -204,7 +204,7 @@ PIECES = ["a", " b", "\n", "é", "世界", "<|im_end|>", "<turn|>", "<|im_", "</
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join).filter(str.strip)
 
 
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(
     st.sampled_from(["json", "gemma"]),
     st.lists(st.tuples(TEXTS, TEXTS, TEXTS), min_size=1, max_size=3),

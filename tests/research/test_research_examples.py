@@ -53,6 +53,7 @@ def test_saliency_marks_the_one_thing_in_a_picture(example, build, tmp_path):
     assert yellow.shape == (70, 90) and yellow[:25, :25].max() > 200 > yellow[:, 45:].max()
 
 
+@pytest.mark.slow
 def test_lora_learns_the_template_s_targets_and_saves_an_adapter(example, tmp_path):
     source = tiny_gemma4().gguf("Q4_K_M")  # whose turns do not end with EOS
     found, lines = example("lora.py", "-m", source, "-o", tmp_path / "a.gguf", "--steps", 3)

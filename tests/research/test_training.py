@@ -20,7 +20,7 @@ from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.research.training import Training, label_chats, train
 from ailia_py.research.training.dataset import LabelledChat, hold_out
 from ailia_py.research.training.workspace import open_workspace
-from support.chat import user
+from support.chat import call, calling, tool, user
 from support.tiny import tiny_gemma4, tiny_llama
 from support.tiny_qwen3vl import tiny_qwen_vision
 
@@ -227,6 +227,30 @@ def test_a_run_that_diverges_writes_nothing_and_another_can_be_discarded(tmp_pat
         train(model, CHATS[:3], output, settings=QUICK)
     expected = train(load(), CHATS, tmp_path / "b.gguf", settings=QUICK)
     assert train(model, CHATS, output, settings=QUICK, restart=True) == expected
+
+
+@pytest.mark.slow
+def test_the_command_s_options_reach_the_run(tmp_path, capsys):
+    thoughtful = chat_of("Why?", "<think>Hm.</think>So.")
+    chats = write_lines(
+        tmp_path / "c.jsonl", [*CHATS[:2], [user("Go"), calling(call())], thoughtful, []]
+    )
+    (tmp_path / "tools.json").write_text(json.dumps([tool("f")]), "utf-8")
+    command = ["train", "-m", tiny_llama().gguf("Q4_K_M"), chats, "-o", tmp_path / "a"]
+    assert execute([*map(str, command)]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "line 3: messages[1]: it calls" in line and "line 5: messages must not" in line
+
+    command += ["--tools", tmp_path / "tools.json", "--skip-bad", "--no-thinking", "--held-out=25%"]
+    command += ["--epochs=1", "--rank=2", "--alpha=3", "--targets=blk.0.attn_q, blk.1.ffn_up"]
+    with pytest.warns(UserWarning, match="left out c.jsonl, line 5"):
+        assert execute([*map(str, command)]) == 0
+    said = capsys.readouterr().err
+    assert "Learning 3 chats" in said and "1 chat held out" in said and "loss at step 1:" in said
+    config = json.loads((tmp_path / "a" / "adapter_config.json").read_bytes())
+    assert (config["r"], config["lora_alpha"], len(config["target_modules"])) == (2, 3, 2)
+    ailia_py.load_lora(model := load(), tmp_path / "a")
+    assert model.blk[0].attn_q.lora_b.any()  # a run of one step must not spend it on warming up
 
 
 @pytest.mark.slow
