@@ -183,8 +183,8 @@ class Runner:
         numbers = [number for slot, count in runs for number in [own[slot]] * count]
         if not any(numbers):
             return table, None
-        rows = np.zeros((len(table) + 1, table.shape[1]), np.int64)
-        rows[:-1], rows[-1, : len(numbers)] = table.numpy(), numbers
+        row = np.zeros((1, table.shape[1]), np.int64)
+        row[0, : len(numbers)] = numbers
         if costly := self._adapters.costly(numbers):
             self._mixes[costly] = self._mixes.pop(costly, None)
             if len(self._mixes) > _MOST_MIXES:
@@ -192,7 +192,7 @@ class Runner:
                 for key in list(self._replays):
                     if isinstance(key[0], tuple) and key[0][-1] == oldest:
                         del self._replays[key]
-        return torch.from_numpy(rows), costly
+        return torch.cat([table, torch.from_numpy(row)]), costly
 
     def _step(
         self,

@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ailia_kernels import LowRankTable, ops
+from ailia_kernels.cpu import isa, low_rank
+from ailia_kernels.cpu.compiler import Specialization, machine_code
 from ailia_kernels.selfcheck import compare
 from support.low_rank import ragged_case
 
@@ -31,6 +33,22 @@ def test_any_shapes(**case):
 @pytest.mark.parametrize("rank", range(1, 16))
 def test_each_rank_that_fills_no_vector(rank):
     assert compare("add_low_rank", ragged_case(3, 32, [32], [rank], False), CPU) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", isa.INSTRUCTION_SETS)
+def test_every_instruction_set_runs_or_at_least_compiles(name, monkeypatch):
+    if name in isa.runnable():
+        monkeypatch.setenv("AILIA_PY_ISA", name)
+        assert compare("add_low_rank", ragged_case(7, 32, [32], [19], False), CPU) < 1e-5
+        return
+    triple = "aarch64-linux-gnu" if name.startswith("arm") else "x86_64-linux-gnu"
+    pointers = *[torch.float32] * 3, torch.int64, torch.int64
+    for kernel, types, constants in (
+        (low_rank.shrink, (*pointers, torch.float32, *[int] * 4), ()),
+        (low_rank.expand, (*pointers, *[int] * 5), (("rest", 3),)),
+    ):
+        assert machine_code(Specialization(kernel.source, types, constants, name), triple)
 
 
 def test_a_row_has_the_same_bits_in_any_batch():

@@ -207,6 +207,7 @@ def _add(
         RANKS=ranks,
         COLUMNS=min(2048, max(128, power_of_two(columns))) if few else 32,
         num_stages=1,
+        maxnreg=255,  # left to itself, the assembler spills to stay at a round number
     )
     outputs = 64
     widest = max(product.shape[1] for product in products)
