@@ -37,9 +37,10 @@ def add_adapters(engine):
     model = engine.model
     tables = [name for name in ("token_embd", "per_layer_token_embd") if hasattr(model, name)]
     layers = [name for name in linear_layers(model) if ".experts." not in name]
+    some = [name for name in layers[1::3] if "altup" not in name]  # those are too small
     adapters = {
         "all": seeded_adapter(model, 1, layers, rank=3, alpha=6),
-        "wide": seeded_adapter(model, 2, [*layers[1::3], *tables], rank=19),
+        "wide": seeded_adapter(model, 2, [*some, *tables], rank=19),
         "head": seeded_adapter(model, 3, layers[:2], rank=3, retrain=["token_embd", "output"]),
     }
     for name, adapter in adapters.items():
