@@ -40,6 +40,7 @@ QUICK = {
     "loaders": ["gguf_file", "moved", "sources", "tokenizer"],
     "media": ["audio", "images", "media_sources"],
     "models": ["against_transformers"],
+    "platforms": ["system"],
     "projectors": ["against_transformers"],
     "research": ["lora", "modules"],
     "server": ["replies"],

@@ -1,3 +1,4 @@
+import io
 import os
 import pickle
 import subprocess
@@ -8,6 +9,7 @@ import torch
 
 from ailia_py.cli import COMMANDS
 from ailia_py.cli.options import ModelOptions
+from ailia_py.cli.terminal import prepare_streams
 from ailia_py.engine import Engine, Sampling
 from ailia_py.errors import InvalidInputError
 from support.tiny import tiny_idefics3, tiny_llama
@@ -107,3 +109,24 @@ def test_a_sources_projector_is_converted_only_when_it_is_wanted(tmp_path, monke
     assert options.engine().projector is None
     assert not list(tmp_path.rglob("mmproj.gguf"))
     assert options.engine(find_projector=True).projector.has_vision
+
+
+@pytest.mark.parametrize(
+    ("platform", "given", "written"),
+    [
+        ("win32", ("cp1252", "surrogateescape"), "é世\\udcff".encode()),
+        ("linux", ("cp1252", "surrogateescape"), b"\xe9\\u4e16\\udcff"),
+        ("linux", ("ascii", "strict"), b"\\xe9\\u4e16\\udcff"),
+        ("linux", ("utf-8", "surrogateescape"), "é世".encode() + b"\xff"),
+    ],
+)
+def test_redirected_output_takes_any_text(monkeypatch, platform, given, written):
+    streams = [io.TextIOWrapper(io.BytesIO(), *given, write_through=True) for _ in range(2)]
+    with monkeypatch.context() as patch:
+        patch.delenv("PYTHONIOENCODING", raising=False)
+        for name, value in ("platform", platform), ("stdout", streams[0]), ("stderr", streams[1]):
+            patch.setattr(sys, name, value)
+        prepare_streams()
+    for stream in streams:
+        stream.write("é世\udcff")
+        assert stream.buffer.getvalue() == written
