@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -201,7 +202,10 @@ def test_an_input_that_changes_is_an_error(run, request_line, meanwhile, capsys,
     assert len(answers(run(*texts))) == 12 and OUT.read_bytes().startswith(before)
 
 
-@pytest.mark.parametrize("change", [OUT.unlink, lambda: OUT.write_bytes(b"")])
+# Windows lets no one remove an open file.
+@pytest.mark.parametrize(
+    "change", [lambda: OUT.write_bytes(b""), *[OUT.unlink] * (os.name != "nt")]
+)
 def test_an_output_that_is_taken_away_is_an_error(run, request_line, meanwhile, capsys, change):
     meanwhile(change)
     run(request_line(0), request_line(1), status=1)

@@ -120,7 +120,7 @@ static void python_main_thread(void) {
         py.PyEval_SaveThread();
         connect_to_capi();
     }
-    semaphore_post(&started);
+    post_semaphore(&started);
     keep_handler_first();
 }
 
@@ -146,9 +146,9 @@ static void start_once(void) {
     stay_loaded();
     if (!find_python() || py.Py_IsInitialized())
         return;
-    semaphore_init(&started);
+    init_semaphore(&started);
     if (start_thread(python_main_thread))
-        semaphore_wait(&started, -1);
+        await_semaphore(&started, -1);
     else
         fail(AILIA_LLM_STATUS_THREAD_ERROR, "no thread could be created");
 }

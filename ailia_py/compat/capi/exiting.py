@@ -96,7 +96,7 @@ static int exit_rests_for_a_second(void) {
 
 static void halt_computing(void) {
     ((void (*)(void))functions[HALT])();
-    semaphore_post(&halted);
+    post_semaphore(&halted);
     for (int second = 0, rests = 0; second < HOLD_SECONDS && rests < 2; second++)
         rests = exit_rests_for_a_second() ? rests + 1 : 0;
     released = 1;
@@ -113,7 +113,7 @@ static void before_exit(const int *status) {
     }
     /* On a thread of its own, because a signal handler may exit from any place in this one. */
     PyThreadState *state = py.PyGILState_Check() ? py.PyEval_SaveThread() : NULL;
-    int is_halted = start_thread(halt_computing) && semaphore_wait(&halted, HALT_SECONDS);
+    int is_halted = start_thread(halt_computing) && await_semaphore(&halted, HALT_SECONDS);
     if (!is_halted && calls && status) {  /* the other handlers are lost, but not the status */
         fflush(NULL);
         _exit(*status);
@@ -130,8 +130,8 @@ static void hook_this_thread(void) {
 }
 
 __attribute__((constructor)) static void on_load(void) {
-    semaphore_init(&called);
-    semaphore_init(&halted);
+    init_semaphore(&called);
+    init_semaphore(&halted);
     hook_this_thread();
 }
 
@@ -139,8 +139,8 @@ __attribute__((constructor)) static void on_load(void) {
 static void keep_handler_first(void) {
     for (int busy = 1; !exiting; usleep(RENEW_MICROSECONDS)) {
         if (!busy)
-            semaphore_wait(&called, -1);
-        while (semaphore_wait(&called, 0)) {}
+            await_semaphore(&called, -1);
+        while (await_semaphore(&called, 0)) {}
         busy = calls;
         if (is_renewal_due())
             renew_handler(NULL);
@@ -162,7 +162,7 @@ static int enter(void) {
     caller = getpid();
     hook_this_thread();
     calls++;
-    semaphore_post(&called);
+    post_semaphore(&called);
     int status = exiting ? 0 : start();
     return exiting ? AILIA_LLM_STATUS_OTHER_ERROR : status;
 }

@@ -10,9 +10,9 @@ enum { STACK_BYTES = 16 << 20 };
 #include <windows.h>
 
 typedef HANDLE Semaphore;
-static void semaphore_init(Semaphore *it) { *it = CreateSemaphoreW(NULL, 0, MAXLONG, NULL); }
-static void semaphore_post(Semaphore *it) { ReleaseSemaphore(*it, 1, NULL); }
-static int semaphore_wait(Semaphore *it, int seconds) {
+static void init_semaphore(Semaphore *it) { *it = CreateSemaphoreW(NULL, 0, MAXLONG, NULL); }
+static void post_semaphore(Semaphore *it) { ReleaseSemaphore(*it, 1, NULL); }
+static int await_semaphore(Semaphore *it, int seconds) {
     return WaitForSingleObject(*it, seconds < 0 ? INFINITE : 1000 * seconds) == WAIT_OBJECT_0;
 }
 
@@ -92,9 +92,9 @@ static void keeping_stream_modes(void (*function)(void)) {
 #include <dispatch/dispatch.h>
 
 typedef dispatch_semaphore_t Semaphore;
-static void semaphore_init(Semaphore *it) { *it = dispatch_semaphore_create(0); }
-static void semaphore_post(Semaphore *it) { dispatch_semaphore_signal(*it); }
-static int semaphore_wait(Semaphore *it, int seconds) {
+static void init_semaphore(Semaphore *it) { *it = dispatch_semaphore_create(0); }
+static void post_semaphore(Semaphore *it) { dispatch_semaphore_signal(*it); }
+static int await_semaphore(Semaphore *it, int seconds) {
     dispatch_time_t deadline = dispatch_time(DISPATCH_TIME_NOW, seconds * NSEC_PER_SEC);
     return !dispatch_semaphore_wait(*it, seconds < 0 ? DISPATCH_TIME_FOREVER : deadline);
 }
@@ -102,9 +102,9 @@ static int semaphore_wait(Semaphore *it, int seconds) {
 #include <semaphore.h>
 
 typedef sem_t Semaphore;
-static void semaphore_init(Semaphore *it) { sem_init(it, 0, 0); }
-static void semaphore_post(Semaphore *it) { sem_post(it); }
-static int semaphore_wait(Semaphore *it, int seconds) {
+static void init_semaphore(Semaphore *it) { sem_init(it, 0, 0); }
+static void post_semaphore(Semaphore *it) { sem_post(it); }
+static int await_semaphore(Semaphore *it, int seconds) {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += seconds;

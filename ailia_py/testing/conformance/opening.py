@@ -240,7 +240,6 @@ def a_handle_that_is_not_one(create: Callable[[], Client], handle: str) -> None:
 def text_that_is_not_unicode(llm: Client) -> None:
     bad = "日本語".encode("shift_jis")
     statuses = {
-        llm.OpenModelFileA(bad, 0),
         llm.OpenModelFileW("\ud800.gguf", 0),
         llm.SetTools(bad),
         llm.SetPromptJson(b'[{"role": "user", "content": "%s"}]' % bad),
@@ -250,3 +249,5 @@ def text_that_is_not_unicode(llm: Client) -> None:
     }
     same(statuses, {INVALID_ARGUMENT})
     holds(b"UTF-8" in llm.GetErrorDetail())
+    if sys.platform != "win32":  # where a path may be in the ANSI code page
+        same(llm.OpenModelFileA(bad, 0), INVALID_ARGUMENT)
