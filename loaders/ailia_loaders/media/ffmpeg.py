@@ -5,6 +5,7 @@ FFmpeg steps over damage and takes a cut for the end, so each container has its 
 
 import io
 from collections.abc import Iterator
+from typing import Any
 
 import av
 import numpy as np
@@ -18,6 +19,10 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,aiff,caf,mp3,aac,amr,ogg,mov,matroska",
     "protocol_whitelist": "none",
 }
+# A tag that is not UTF-8 is no fault. From version 19 PyAV agrees, and has dropped the argument.
+_LENIENT_TAGS: dict[str, Any] = {}
+if int(av.__version__.partition(".")[0]) < 19:
+    _LENIENT_TAGS["metadata_errors"] = "ignore"
 _MAX_FRAME_BYTES = 4096  # of MP3 or AAC
 _MAX_FRAMING_BYTES = 64  # between two packets of a sound file
 _CLOCK_ROUNDING = 0.005  # seconds
@@ -44,7 +49,7 @@ class Recording:
         """None if `data` is in none of the allowed containers."""
         try:
             file = io.BytesIO(data)
-            container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
+            container = av.open(file, "r", container_options=_OPTIONS, **_LENIENT_TAGS)
         except (av.FFmpegError, OSError, OverflowError):
             return None
         return cls(data, container)
