@@ -27,9 +27,7 @@ def host(tmp_path_factory):
     if toolchain.is_microsofts:
         options = [IMPORT_LIBRARY, f"-Fe{program}"]
     else:
-        # zig reads neither CPATH nor LIBRARY_PATH.
-        home = run_exec("-c", "import os; print(os.environ['CPATH'].split(os.pathsep)[0])").stdout
-        options = [f"-I{home.strip()}", f"-L{home.strip()}", "-lailia_llm", "-o", program]
+        options = ["-lailia_llm", "-o", program]
     source = Path(__file__).with_name("host.c")
     built = run_exec(*toolchain.compiler, source, *options, cwd=folder)
     assert built.returncode == 0, built.stdout + built.stderr

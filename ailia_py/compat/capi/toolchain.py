@@ -98,7 +98,7 @@ def _libpython() -> Path:
     folder = Path(sysconfig.get_config_var("LIBDIR"))
     if not (found := sorted(folder.glob(f"{name}*"))):
         raise UnsupportedError(
-            f"{name} is not in {folder}; on Debian install python3-dev, with conda libpython, "
+            f"{name} is not in {folder}; on Debian install python3-dev, "
             "or use a Python that was built with --enable-shared"
         )
     return found[-1]

@@ -178,7 +178,7 @@ class _Reader:
             return []
         octets[starts] = 0
         self.position += end
-        return str(octets[:end].compress(kept), "utf-8", "replace").split("\0")[1:]
+        return str(octets[:end].compress(kept).data, "utf-8", "replace").split("\0")[1:]
 
     def _any_strings(self, count: int) -> list[str]:
         data, position, end = self.data, self.position, self.end
