@@ -150,7 +150,9 @@ def train_sentencepiece(folder, **options):
             minloglevel=2,
             **plain | options,
         )
-    return sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    return sentencepiece.SentencePieceProcessor(
+        model_proto=(folder / "tokenizer.model").read_bytes()
+    )
 
 
 def as_fast_tokenizer(original):

@@ -128,7 +128,8 @@ def _read_sentencepiece_model(checkpoint: Checkpoint) -> _Vocabulary:
 
     path = checkpoint.folder / "tokenizer.model"
     try:
-        model = SentencePieceProcessor(model_file=str(path))
+        # Given the name, it would not find a file outside Windows's code page.
+        (model := SentencePieceProcessor()).load_from_serialized_proto(path.read_bytes())
     except (OSError, RuntimeError) as error:
         raise BrokenFileError(f"{path} is not a SentencePiece model: {error}") from error
     if not _is_bpe(model):
