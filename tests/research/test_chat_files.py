@@ -201,6 +201,7 @@ def test_a_picture_in_every_layout(picture, tmp_path):
         ({"messages": [user("<image>")], "images": ["in/a b.png"] * 2}, "places for 1"),
         ({"messages": [user("A")], "image": "b.png"}, "cannot read the image file"),
         ({"messages": [user("A")], "image": "https://example.com/a.png"}, "never fetched"),
+        ([user("A") | {"media_data": 1.5}], r"messages\[0\].content\[0\]"),
         ({"messages": [user("A")], "videos": ["a.mp4"]}, "has a video"),
         ([user([{"type": "file", "file": {}}])], r"content\[0\].type is 'file'"),
     ],

@@ -31,12 +31,11 @@ class MediaLists:
             raise InvalidInputError("it has a video; only images and audio can be learned from")
         self.items: deque[tuple[str, Any]] = deque()
         for kind, keys in _KEYS.items():
-            found: Any = next((owner[key] for key in keys if owner.get(key) is not None), [])
-            found = found if isinstance(found, list | tuple) else [found]
-            self.items += ((kind, x) for x in found if not (isinstance(x, str) and not x))
-        for item in owner.get("media_data") or ():  # ailia's structs
-            kind = item.get("media_type", "image") if isinstance(item, Mapping) else "image"
-            self.items.append((kind, item))
+            found = next(filter(None, (_listed(owner.get(key)) for key in keys)), ())
+            self.items += ((kind, item) for item in found)
+        for item in _listed(owner.get("media_data")):  # ailia's structs
+            named = item.get("media_type") if isinstance(item, Mapping) else None
+            self.items.append((str(named or "image"), item))
         self.kinds, self.count = {kind for kind, _ in self.items}, len(self.items)
 
     def take(self, kind: str | None, where: str) -> tuple[str, Any]:
@@ -47,6 +46,12 @@ class MediaLists:
         raise InvalidInputError(
             f"{where} has a place for {kind or 'media'}, and none is left for it"
         )
+
+
+def _listed(value: Any) -> list[Any]:
+    """One item or several. A table's empty cell is none."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if item is not None and not (isinstance(item, str) and not item)]
 
 
 def with_media_parts(messages: list[Any], shared: MediaLists, folder: Path) -> list[Any]:
