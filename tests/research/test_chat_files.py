@@ -104,10 +104,36 @@ def test_every_bad_line_is_named_and_none_is_skipped_unasked(tmp_path):
         {"system": "S", "prompt": [user("A\n\nC")], "completion": [ANSWER]},
         {"system": "S", "messages": [user("A\n\nC")], "response": "B"},
         {"system": "S", "input": "A\n\nC", "output": [ANSWER]},
+        {"system": "S", "prompt": "A\n\nC", "question": "A\n\nC", "query": "", "answer": "B"},
     ],
 )
 def test_layouts_that_mean_the_same(chat):
     assert outline(chat) == [("system", "S"), ("user", "A\n\nC"), ("assistant", "B", "learned")]
+
+
+def test_an_exchange_loses_neither_a_question_nor_a_thought():
+    with pytest.raises(InvalidInputError, match="both `instruction` and `question`"):
+        read_chat({"instruction": "Be brief.", "question": "Why?", "answer": "B"}, None)
+    with pytest.raises(InvalidInputError, match="both `prompt` and `instruction`"):
+        read_chat({"instruction": "A", "output": "B", "prompt": "Q: A\nA: B"}, None)
+    for asked in ({"question": "A", "history": [["C", "D"]]}, {"messages": [user("A")]}):
+        chat = read_chat(asked | {"reasoning": "T", "thinking": True, "answer": "B"}, None)
+        *earlier, last = (turn.message.reasoning for turn in chat.turns)
+        assert (last, any(earlier)) == ("T", False)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('prompt,completion\nA,"{""b"": 1}"\n', "^held is not JSON; save its chats as JSONL"),
+        ('[\n  {"prompt": }\n]', "^held: the chat that begins on line 2"),
+        ("[\n  {},\n", "^held ends inside"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(text, cause, tmp_path):
+    (tmp_path / "held").write_text(text, "utf-8")
+    with pytest.raises(InvalidInputError, match=cause):
+        read_entries(tmp_path / "held")
 
 
 def test_what_is_learned():

@@ -17,6 +17,7 @@ ChatSource: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 MAX_FILE_BYTES = 2 << 30
 _BETWEEN = re.compile(r"[\s,\ufeff]*")  # files that were joined have a byte-order mark each
+_OPENING = re.compile(r"(?m)^[ \t\ufeff]*[{\[]")  # which no line of a table or of prose has
 _DECODER = json.JSONDecoder()
 
 
@@ -32,7 +33,9 @@ def read_entries(source: ChatSource) -> list[Entry]:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         text = read_text(path, MAX_FILE_BYTES)
-        parsed = _lines(text) if _has_one_value_a_line(text) else _values(text)
+        if text.strip() and not _OPENING.search(text):
+            raise InvalidInputError(f"{path.name} is not JSON; save its chats as JSONL")
+        parsed = _lines(text) if _has_one_value_a_line(text) else _values(text, path.name)
         entries = [
             Entry(f"{path.name}, {where}", value, path.parent, problem)
             for where, value, problem in parsed
@@ -71,7 +74,8 @@ def _parse(line: str) -> tuple[Any, str]:
     try:
         return json.loads(line.strip().removeprefix("\ufeff").removesuffix(",")), ""
     except json.JSONDecodeError as error:
-        return None, f"it is not valid JSON: {error.msg} at column {error.colno}"
+        cause = error.msg.removesuffix(" at")
+        return None, f"it is not valid JSON: {cause} at column {error.colno}"
     except (RecursionError, ValueError) as error:
         return None, f"it cannot be read as JSON: {error}"
 
@@ -87,7 +91,7 @@ def _lines(text: str) -> Iterator[tuple[str, Any, str]]:
             yield f"line {number}", value, problem
 
 
-def _values(text: str) -> Iterator[tuple[str, Any, str]]:
+def _values(text: str, name: str) -> Iterator[tuple[str, Any, str]]:
     """JSON that spreads over lines: an array, or one value after another."""
     place = counted = 0
     number, in_array = 1, False
@@ -101,11 +105,11 @@ def _values(text: str) -> Iterator[tuple[str, Any, str]]:
         except (RecursionError, ValueError) as error:
             # Nothing tells where the next chat begins, so none after it can be named or skipped.
             raise InvalidInputError(
-                f"the chat that begins on line {number} is not valid JSON: {error}"
+                f"{name}: the chat that begins on line {number} is not valid JSON: {error}"
             ) from None
         yield f"line {number}", value, ""
     if in_array:
-        raise InvalidInputError("the file ends inside its array of chats; it may be cut short")
+        raise InvalidInputError(f"{name} ends inside its array of chats; it may be cut short")
 
 
 def _skip(text: str, place: int) -> int:

@@ -125,7 +125,7 @@ def _messages_of(entry: Mapping[str, Any]) -> list[Any]:
             raise InvalidInputError(f"{key} must be an array, not {kind_of(messages)}")
         last = messages[-1] if messages and isinstance(messages[-1], Mapping) else {}
         if answered and last.get("role", last.get("from")) in ("user", "human"):
-            return [*messages, *_answers(entry[answered])]
+            return [*messages, *_answers(entry[answered], entry)]
         return list(messages)
     if asked and answered:
         return _exchange(entry, asked, answered)
@@ -137,23 +137,34 @@ def _messages_of(entry: Mapping[str, Any]) -> list[Any]:
 
 
 def _exchange(entry: Mapping[str, Any], asked: str, answered: str) -> list[Any]:
-    """A question and its answer, as texts or as messages. Only the answer is learned."""
+    """A question and its answer, as texts or as messages. Replies in a question aren't learned."""
     messages = []
     for pair in field(entry, "history", list, "the chat", required=False) or ():
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise InvalidInputError("history must hold pairs of a question and an answer")
-        messages += [{"role": "user", "content": pair[0]}, *_answers(pair[1])]
+        messages += [{"role": "user", "content": pair[0]}, *_answers(pair[1], {})]
     if isinstance(question := entry[asked], list | tuple):
         messages += [{**m, "weight": 0} if isinstance(m, Mapping) else m for m in question]
     else:
         keys = [asked, *(key for key in _CONTEXTS if key != asked and key in entry)]
         texts = [field(entry, key, str, "the chat") for key in keys]
+        # One may be the other's instruction, or its rendering with the answer already in it.
+        for key in _QUESTIONS:
+            if isinstance(other := entry.get(key), str) and other.strip() and other not in texts:
+                raise InvalidInputError(
+                    f"it has both `{asked}` and `{key}`; join them, or rename the one that the "
+                    "user does not say (a system prompt is `system`)"
+                )
         messages.append({"role": "user", "content": "\n\n".join(filter(str.strip, texts))})
-    return [*messages, *_answers(entry[answered])]
+    return [*messages, *_answers(entry[answered], entry)]
 
 
-def _answers(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else [{"role": "assistant", "content": value}]
+def _answers(value: Any, beside: Mapping[str, Any]) -> Sequence[Any]:
+    """An answer that is only a text has its thought `beside` it."""
+    if isinstance(value, list | tuple):
+        return value
+    thoughts = {key: beside[key] for key in _THOUGHTS if isinstance(beside.get(key), str)}
+    return [{"role": "assistant", "content": value, **thoughts}]
 
 
 def _openai_message(item: Any, where: str) -> tuple[dict[str, Any] | Message, bool]:
