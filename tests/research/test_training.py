@@ -83,6 +83,7 @@ def interrupt(monkeypatch):
     return steps.append
 
 
+@pytest.mark.filterwarnings("ignore:.*will be learned too")
 def test_a_resumed_run_ends_as_a_whole_one_and_takes_no_other_data(tmp_path, interrupt):
     def run(model, name, chats=CHATS, settings=QUICK, **options):
         output = tmp_path / name
@@ -90,7 +91,8 @@ def test_a_resumed_run_ends_as_a_whole_one_and_takes_no_other_data(tmp_path, int
 
     whole, resumed = load(), load()
     before = mean_loss(whole, CHATS[1:3])
-    expected = run(whole, "whole.gguf")
+    with pytest.warns(UserWarning, match="2 of 2 held-out chats will be learned too"):
+        expected = run(whole, "whole.gguf")
     assert list(expected.losses) == [1, 2, 3, 4] and list(expected.held_out_losses) == [0, 2, 4]
     assert expected.held_out_losses[0] == pytest.approx(before, rel=1e-5)
     assert expected.held_out_losses[4] == pytest.approx(mean_loss(whole, CHATS[1:3]), rel=1e-5)
@@ -119,6 +121,7 @@ def test_what_would_fail_at_the_end_or_lose_a_file_is_refused_first(tmp_path):
         (chats, "one of the input files"),
         (model.path, "one of the input files"),
         (other, "only an adapter is replaced"),
+        (tiny_llama().folder, "holds a model"),
         (tmp_path / "mine", "holds other files"),
     ]:
         with pytest.raises(InvalidInputError, match=complaint):

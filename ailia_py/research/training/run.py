@@ -3,6 +3,7 @@
 import io
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stderr
 from dataclasses import asdict
@@ -106,6 +107,10 @@ def train(
         del run["targets"]
         workspace.begin(run, restart)
         display.note(_summary(learned, held, settings))
+        digests = {chat.digest for chat in learned}
+        if seen := sum(chat.digest in digests for chat in held):
+            problem = f"{seen:,} of {counted(len(held), 'held-out chat')} will be learned too"
+            warnings.warn(f"{problem}, so the held-out loss will be too low", stacklevel=2)
         if workspace.step:
             display.note(f"Resuming after step {workspace.step:,}.")
         cache = MediaCache(workspace.folder / f"media-{encoder}")
@@ -142,6 +147,9 @@ def _checked_output(output: str | os.PathLike[str], inputs: Sequence[Any]) -> Pa
     if path.suffix.lower() != ".gguf":
         if not path.is_dir():
             raise InvalidInputError(f"the output {output} is a file; name a .gguf, or a folder")
+        # transformers would apply the adapter whenever it loads that model.
+        if (path / "config.json").exists() and any(path.glob("model*.safetensors")):
+            raise InvalidInputError(f"the output {output} holds a model; name another folder")
     elif not path.is_file():
         raise InvalidInputError(f"the output {output} is a folder or a device, not a file")
     elif path.stat().st_size and GGUFFile(path).metadata.get("general.type") != "adapter":
