@@ -110,7 +110,7 @@ def command(
         from ailia_py.research import calibration
 
         with using_threads(min(threads, usable_cores()) or default_threads()):
-            calibration.calibrate(
+            seen = calibration.calibrate(
                 path,
                 text,
                 {output: type},
@@ -120,6 +120,7 @@ def command(
                 special=parse_special,
                 device=device,
             )
+        note(f"Calibrated on {seen.chunk_count * seen.chunk_size:,} tokens")
 
     def check(folder: Path) -> None:
         check_model(folder)

@@ -1,5 +1,6 @@
 """`ailia-py imatrix`: an importance matrix, for `convert --imatrix` and for llama-quantize."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from ailia_loaders.text_file import read_text
+from ailia_py.errors import BrokenFileError, FileAccessError, InvalidInputError
 
 from .options import CONTEXT_FLAGS, SOURCE_HELP, local_path
 from .terminal import note
@@ -54,6 +56,7 @@ def command(
     from ailia_py.research.calibration.original import find_original
 
     check_output(output, inputs := [text, *find_original(model).files()])
+    _refuse_to_replace_a_model(output)
     with using_threads(min(threads, usable_cores()) or default_threads()):
         matrix = compute_imatrix(
             model,
@@ -71,3 +74,13 @@ def command(
     stacks = [counts for _, counts in matrix.entries.values() if len(counts) > 1]
     if unused := sum(int((counts == 0).sum()) for counts in stacks):
         note(f"No token reached {unused:,} matrices of experts; a more varied text would help.")
+
+
+def _refuse_to_replace_a_model(output: Path) -> None:
+    from ailia_loaders.gguf.file import GGUFFile
+
+    with suppress(BrokenFileError, FileAccessError):  # there is none, or it is no GGUF
+        if GGUFFile(output).metadata.get("general.type") != "imatrix":
+            raise InvalidInputError(
+                f"the output {output} is a model or an adapter; name a new file for the matrix"
+            )

@@ -89,7 +89,7 @@ def test_inputs_that_are_all_zero_still_have_a_factor():
     assert torch.linalg.cholesky(moments.estimate()).isfinite().all()
 
 
-def test_the_commands_lower_the_divergence_at_the_same_size(tmp_path):
+def test_the_commands_lower_the_divergence_at_the_same_size(tmp_path, capsys):
     source, paths = tiny_llama().gguf(), [tmp_path / f"{name}.gguf" for name in "iwc"]
     (tmp_path / "text").write_bytes(b"\xef\xbb\xbf" + TEXT.encode() + b"\r\n")
     short, type = ("-c", 64, "--chunks", 6), ("--type", "q3_k_s")
@@ -99,6 +99,7 @@ def test_the_commands_lower_the_divergence_at_the_same_size(tmp_path):
         ("convert", source, "-o", paths[2], *type, "--calibrate", tmp_path / "text", *short),
     ):
         assert execute([str(word) for word in command]) == 0
+    assert "Calibrated on 384 tokens" in capsys.readouterr().err
     assert len(list(tmp_path.iterdir())) == 4
     assert layout(paths[1]) == layout(paths[2])
     assert GGUFFile(paths[1]).metadata["quantize.imatrix.dataset"] == "text"
@@ -138,6 +139,18 @@ def test_a_wrong_command_names_its_cause(line, cause, tmp_path, capsys):
     assert execute([str(paths.get(word, word)) for word in line.split()]) == 1
     assert cause in capsys.readouterr().err
     assert [path.read_text(encoding="utf-8") for path in tmp_path.iterdir()] == [TEXT]
+
+
+def test_an_importance_matrix_replaces_its_own_kind_but_no_model(tmp_path, capsys):
+    source, output = tiny_llama().gguf(), tmp_path / "out.gguf"
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    words = "imatrix", "-m", source, "-f", tmp_path / "text", "-o", output, "-c", 8, "--chunks", 1
+    line = [str(word) for word in words]
+    output.write_bytes(b"an older .dat")
+    assert [execute(line), execute(line)] == [0, 0]
+    output.write_bytes(model := source.read_bytes())
+    assert execute(line) == 1 and "is a model" in capsys.readouterr().err
+    assert output.read_bytes() == model
 
 
 def test_the_source_is_never_replaced():
