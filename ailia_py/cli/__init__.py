@@ -9,12 +9,14 @@ import os
 import signal
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from .terminal import describe, is_closed_pipe, note, prepare_streams
 
@@ -42,6 +44,18 @@ COMMANDS = {
 
 _INTERRUPTED = 128 + signal.SIGINT
 _PIPE_CLOSED = 141  # what a shell reports for SIGPIPE
+# Whoever gives two files or patterns means both, while a second number overrides the first.
+_MEANT_TO_ADD = {"FILE", "FILE|SHARE", "PATH", "PATTERNS"}
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple and option.metavar in _MEANT_TO_ADD:
+                name = max(option.opts, key=len)
+                warnings.warn(f"only the last of {count} {name} options counts", stacklevel=1)
+        return super().parse_args(ctx, args)
 
 
 def main() -> NoReturn:
@@ -94,7 +108,7 @@ def _app(names: Iterable[str]) -> typer.Typer:
     app.callback()(_program)
     for name in names:
         module = import_module(f"{__name__}.{COMMANDS[name]}")
-        app.command(name, **getattr(module, "SETTINGS", {}))(module.command)
+        app.command(name, cls=_Command, **getattr(module, "SETTINGS", {}))(module.command)
     return app
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Option
 
-from ailia_py.errors import InvalidInputError
+from ailia_py.errors import FileAccessError, InvalidInputError
 
 from .file_sampling import with_file_sampling
 from .options import ModelOptions, local_path, with_model_options
@@ -117,6 +117,8 @@ def _read_adapters(given: Sequence[str], model_name: str) -> tuple[str | None, d
             raise InvalidInputError(f"--lora takes PATH or NAME=PATH, not {each!r}")
         elif name in named or name == model_name:
             raise InvalidInputError(f"two models would be named {name!r}; rename that --lora")
+        elif not os.path.lexists(local_path(path)):  # before the model is downloaded
+            raise FileAccessError(f"--lora {each}: neither that nor {path!r} is a file or a folder")
         else:
             named[name] = local_path(path)
     return attached, named

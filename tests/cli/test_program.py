@@ -52,6 +52,16 @@ def test_a_mistake_is_one_line(cli, arguments, cause):
     assert cause in cli(*arguments).complaint
 
 
+def test_a_file_that_a_later_option_drops_is_warned_of(cli):
+    with pytest.warns(UserWarning) as warned:
+        cli("run", "-m", "x.gguf", "--lora", "a", "--lora=b", "--seed", 1, "--seed", 2, "hi")
+        cli("imatrix", "-m", "x.gguf", "-f", "a", "--text", "b", "-o", "c")
+        cli("serve", "-m", "x.gguf", "--lora", "a", "--lora", "b")
+    assert [str(each.message) for each in warned] == [
+        f"only the last of 2 {name} options counts" for name in ("--lora", "--text")
+    ]
+
+
 def test_running_out_of_memory_is_one_line(cli, monkeypatch):
     monkeypatch.setattr(
         ModelOptions, "load_model", lambda self: torch.empty(2**60, dtype=torch.uint8)

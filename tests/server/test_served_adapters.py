@@ -10,7 +10,7 @@ import requests
 
 from ailia_py import Engine, Sampling, load_lora, load_model, load_projector, read_lora
 from ailia_py.cli.serve import _read_adapters
-from ailia_py.errors import InvalidInputError
+from ailia_py.errors import FileAccessError, InvalidInputError
 from ailia_py.research.adapters import write_lora
 from support.low_rank import seeded_adapter
 from support.serving import HELLO, Site, program, serving
@@ -81,7 +81,10 @@ def test_a_transcription_chooses_too(monkeypatch):
     assert chosen == ["ears"]
 
 
-def test_what_the_option_means(tmp_path):
+def test_what_the_option_means(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("b", "b.gguf"):
+        (tmp_path / name).touch()
     (old := tmp_path / "lr=1e-4").mkdir()
     attached, named = _read_adapters([f"a={old}", str(old), "b=b.gguf"], "tiny")
     assert (attached, named["a"], named["b"].name) == (str(old), old, "b.gguf")
@@ -93,6 +96,8 @@ def test_what_the_option_means(tmp_path):
     ]:
         with pytest.raises(InvalidInputError, match=cause):
             _read_adapters(given, "tiny")
+    with pytest.raises(FileAccessError, match="--lora runs/lr=2e-4: neither that nor '2e-4'"):
+        _read_adapters(["runs/lr=2e-4"], "tiny")
 
 
 @pytest.mark.slow
