@@ -11,6 +11,7 @@ from ailia_py.errors import InvalidInputError, StateError, UnsupportedError
 from ailia_py.models.adapted import LoRALinear
 from ailia_py.research.lora import attach_factors
 from support.assistant import tiny_assistant
+from support.guessing import FEW_TOKENS, make_drafts_free, some_are_rejected
 from support.low_rank import add_adapters, seeded_adapter
 from support.pictures import noise
 from support.tiny import tiny_gemma4, tiny_llama
@@ -180,6 +181,26 @@ def test_drafting_changes_no_reply(family):
         assert plain.tokens == drafted.tokens
         assert (scores(plain) - scores(drafted)).abs().max() < 2e-4
     assert 0 < sum(e.accepted for e in runs[1]) < sum(e.drafted for e in runs[1])
+
+
+@SLOW
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_guesses_and_reused_prefixes_keep_to_each_reply_s_adapter(family, monkeypatch):
+    make_drafts_free(monkeypatch)
+    engine = Engine(model := floats(FAMILIES[family]()), n_ctx=256, parallel=4)
+    adapters, steered = add_adapters(engine), Sampling(temperature=1, logit_bias=FEW_TOKENS)
+    prompts, names = [[200 + i * i % 5 for i in range(70)]] * 4, NAMES[:4]
+    turns = []
+    for chosen in (names, names, names[::-1]):  # the last turn goes on under another adapter
+        asked = (
+            submit(engine, n, ids, 20, steered) for n, ids in zip(chosen, prompts, strict=True)
+        )
+        turns.append(list(zip(chosen, replies := finished(engine, *asked), strict=True)))
+        prompts = [[*each.prompt.ids, *each.tokens, 201] for each in replies]
+    assert all(reply.cached_tokens > 70 for _, reply in turns[1])
+    assert some_are_rejected([reply for turn in turns for _, reply in turn])
+    for name, reply in (each for turn in turns for each in turn):
+        assert gap(model, adapters.get(name), reply) < 2e-4, name
 
 
 @SLOW
