@@ -6,6 +6,8 @@ the model file's, so no other file, other layout or damage can get past, whateve
 
 import mmap
 import os
+import re
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from ailia_kernels import Packed, ops
 from ailia_kernels.operands import TILE_ROWS
-from ailia_loaders.startup_cache import Entry
+from ailia_loaders.startup_cache import HUGE_PAGE, Entry
 
 __all__ = ["TileCache"]
 
@@ -28,13 +30,10 @@ class TileCache:
 
     def __init__(self, path: Path) -> None:
         self._entry = Entry("tiles", os.fsencode(path.resolve()))
-        self._map = self._entry.map()
+        self._map = self._fast_map()
         self._tiles: list[Tensor] = []
         self._size = 0
         self._missed = False
-        if self._map is not None and hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # a kernel built without them
-                self._map.madvise(mmap.MADV_HUGEPAGE)  # for what must come from the disk
 
     def tile(self, weight: Packed) -> Packed:
         """`ops.tile`, in memory that other processes share if the cache has the result."""
@@ -48,15 +47,22 @@ class TileCache:
 
     def save(self) -> None:
         """Call it before anyone can edit the model."""
-        if self._missed and self._size >= MIN_BYTES:
-            self._map = None  # so that its room on the disk is freed
-            parts = []
-            for tiles in self._tiles:
-                parts += [
-                    tiles.flatten().numpy().data,
-                    memoryview(bytes(-tiles.numel() % _CACHE_LINE)),
-                ]
-            self._entry.write(parts)
+        if not self._missed or self._size < MIN_BYTES:
+            return
+        self._map = None  # so that its room on the disk is freed
+        if _has_huge_pages():  # a trial, as many file systems have none
+            self._entry.write([memoryview(bytes([1]) * 4 * HUGE_PAGE)])
+            if self._fast_map() is None:
+                return
+        parts = []
+        for tiles in self._tiles:
+            parts += [tiles.flatten().numpy().data, memoryview(bytes(-tiles.numel() % _CACHE_LINE))]
+        self._entry.write(parts)
+
+    def _fast_map(self) -> mmap.mmap | None:
+        """The entry, unless it has smaller pages than new memory would: they slow decoding."""
+        found = self._entry.map()
+        return None if found is None or (_has_huge_pages() and _has_small_pages(found)) else found
 
     def _mapped(self, weight: Packed) -> Packed | None:
         from ailia_kernels.cpu.rows import is_tiling  # here, as it loads LLVM
@@ -69,3 +75,27 @@ class TileCache:
             weight, data=data.view(weight.shape[0] // TILE_ROWS, -1), tile_rows=TILE_ROWS
         )
         return tiled if is_tiling(tiled, weight) else None
+
+
+def _has_huge_pages() -> bool:
+    with suppress(OSError):  # only Linux has the file
+        return b"[never]" not in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_bytes()
+    return False
+
+
+def _has_small_pages(mapped: mmap.mmap) -> bool:
+    """Whether over a quarter of a sample of its pages are small."""
+
+    def huge_bytes() -> int:
+        summary = Path("/proc/self/smaps_rollup").read_bytes()
+        return 1024 * sum(map(int, re.findall(rb"PmdMapped: *(\d+)", summary)))
+
+    pages = range(0, len(mapped) - HUGE_PAGE + 1, HUGE_PAGE)
+    sample = pages[:: len(pages) // 16 + 1]
+    with suppress(OSError):
+        if sys.platform == "linux":
+            mapped.madvise(mmap.MADV_HUGEPAGE)  # for those that must come from the disk
+        before = huge_bytes()
+        bytes(mapped[start] for start in sample)
+        return huge_bytes() - before < 0.75 * len(sample) * HUGE_PAGE
+    return True

@@ -16,12 +16,12 @@ from pathlib import Path
 from ailia_kernels.cache_folder import cache_folder
 from ailia_loaders.errors import InvalidInputError
 
-__all__ = ["LIMIT_VARIABLE", "Entry", "cached_bytes", "size_limit", "size_used"]
+__all__ = ["HUGE_PAGE", "LIMIT_VARIABLE", "Entry", "cached_bytes", "size_limit", "size_used"]
 
 LIMIT_VARIABLE = "AILIA_PY_STARTUP_CACHE_GB"
 _DEFAULT_GIGABYTES = "8"
 _LEFT_FREE = 5 * 10**9  # on the disk
-_HUGE_PAGE = 1 << 21
+HUGE_PAGE = 1 << 21
 _NAME = re.compile(r"[0-9a-f]{32}\.[a-z]+(\.next)?|partial")
 
 
@@ -138,10 +138,10 @@ def _whole_pages(parts: Sequence[memoryview]) -> Iterator[bytearray]:
     page = bytearray()
     for part in parts:
         while part:
-            room = _HUGE_PAGE - len(page)
+            room = HUGE_PAGE - len(page)
             page += part[:room]
             part = part[room:]
-            if len(page) == _HUGE_PAGE:
+            if len(page) == HUGE_PAGE:
                 yield page
                 page = bytearray()
     yield page

@@ -43,7 +43,7 @@ def test_the_least_recently_used_goes_first_and_other_files_stay(folder):
 
 
 def test_parts_are_joined_across_pages(monkeypatch):
-    monkeypatch.setattr(startup_cache, "_HUGE_PAGE", 4)
+    monkeypatch.setattr(startup_cache, "HUGE_PAGE", 4)
     Entry("test", b"a").write([memoryview(part) for part in (b"abc", b"", b"defghijkl", b"m")])
     assert Entry("test", b"a").map()[:] == b"abcdefghijklm"
 

@@ -1,6 +1,7 @@
 """Whatever the start-up cache holds, a model has the weights of its file."""
 
 import gc
+import mmap
 import os
 import shutil
 
@@ -25,6 +26,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(startup_cache, "_folder", lambda: tmp_path / "startup")
     monkeypatch.setattr(startup_cache, "_LEFT_FREE", 0)
     monkeypatch.setattr(tile_cache, "MIN_BYTES", 1)
+    monkeypatch.setattr(tile_cache, "_has_huge_pages", lambda: False)
     monkeypatch.delenv(startup_cache.LIMIT_VARIABLE, raising=False)
     return tmp_path / "startup"
 
@@ -73,6 +75,23 @@ def test_a_small_model_is_not_kept(folder, path, monkeypatch):
     monkeypatch.setattr(tile_cache, "MIN_BYTES", path.stat().st_size)
     load_model(path, "cpu")
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("are_small", [False, True])
+def test_tiles_are_kept_only_on_pages_as_large_as_new_memory_has(
+    folder, path, monkeypatch, are_small
+):
+    monkeypatch.setattr(tile_cache, "HUGE_PAGE", 1)
+    monkeypatch.setattr(tile_cache, "_has_huge_pages", lambda: True)
+    monkeypatch.setattr(tile_cache, "_has_small_pages", lambda _: are_small)
+    load_model(path, "cpu")
+    assert (startup_cache.size_used() < 100) == are_small
+
+
+def test_small_pages_are_recognized(tmp_path):
+    with (tmp_path / "file").open("w+b", buffering=0) as file:
+        file.writelines([bytes(1 << 16)] * 80)  # small writes get small pages
+        assert tile_cache._has_small_pages(mmap.mmap(file.fileno(), 0))
 
 
 def test_an_edit_reaches_neither_the_cache_nor_another_model(folder, path):
