@@ -64,8 +64,9 @@ def _dense_matmul(x: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32 or 4 * weight.numel() <= 2 * _WIDENED_BYTES:
         return F.linear(x, weight.float())
     out, step = empty(rows, outputs), max(1, _WIDENED_BYTES // (4 * width))
+    widened = empty(step, width)  # one for all the parts, or the heap would grow with each
     for part, products in zip(weight.split(step), out.split(step, 1), strict=True):
-        torch.mm(x, part.float().T, out=products)
+        torch.mm(x, widened[: len(part)].copy_(part).T, out=products)
     return out
 
 
