@@ -30,6 +30,7 @@ class TileCache:
 
     def __init__(self, path: Path) -> None:
         self._entry = Entry("tiles", os.fsencode(path.resolve()))
+        self._pays = True
         self._map = self._fast_map()
         self._tiles: list[Tensor] = []
         self._size = 0
@@ -47,7 +48,7 @@ class TileCache:
 
     def save(self) -> None:
         """Call it before anyone can edit the model."""
-        if not self._missed or self._size < MIN_BYTES:
+        if not (self._pays and self._missed and self._size >= MIN_BYTES):
             return
         self._map = None  # so that its room on the disk is freed
         if _has_huge_pages():  # a trial, as many file systems have none
@@ -62,7 +63,12 @@ class TileCache:
     def _fast_map(self) -> mmap.mmap | None:
         """The entry, unless it has smaller pages than new memory would: they slow decoding."""
         found = self._entry.map()
-        return None if found is None or (_has_huge_pages() and _has_small_pages(found)) else found
+        if found is None or not (_has_huge_pages() and _has_small_pages(found)):
+            return found
+        found.close()
+        self._entry.drop_pages()  # huge ones may just have been short when it was written
+        self._pays = False
+        return None
 
     def _mapped(self, weight: Packed) -> Packed | None:
         from ailia_kernels.cpu.rows import is_tiling  # here, as it loads LLVM

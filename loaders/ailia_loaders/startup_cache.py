@@ -9,6 +9,7 @@ import mmap
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -46,6 +47,12 @@ class Entry:
         with suppress(OSError, ValueError), self._path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         return None
+
+    def drop_pages(self) -> None:
+        """Have Linux read it from the disk again when it is next used."""
+        if sys.platform == "linux":
+            with suppress(OSError), self._path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def write(self, parts: Sequence[memoryview]) -> None:
         """Replace it by these runs of bytes, if there is room and no other process is writing."""

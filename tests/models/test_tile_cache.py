@@ -86,6 +86,12 @@ def test_tiles_are_kept_only_on_pages_as_large_as_new_memory_has(
     monkeypatch.setattr(tile_cache, "_has_small_pages", lambda _: are_small)
     load_model(path, "cpu")
     assert (startup_cache.size_used() < 100) == are_small
+    monkeypatch.setattr(tile_cache, "_has_small_pages", lambda _: True)
+    monkeypatch.setattr(
+        tile_cache.TileCache, "_mapped", lambda self, _: self._map and pytest.fail()
+    )
+    monkeypatch.setattr(startup_cache.Entry, "write", lambda *_: pytest.fail("written again"))
+    load_model(path, "cpu")
 
 
 def test_small_pages_are_recognized(tmp_path):
