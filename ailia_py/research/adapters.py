@@ -22,28 +22,29 @@ __all__ = ["adapter_files", "load_lora", "read_lora", "save_lora", "write_lora"]
 
 
 def load_lora(
-    model: Decoder, path: str | os.PathLike[str], scale: float = 1.0, trainable: bool = False
+    model: nn.Module, path: str | os.PathLike[str], scale: float = 1.0, trainable: bool = False
 ) -> list[nn.Parameter]:
     """Attach the GGUF adapter or PEFT folder at `path`, and return its parameters.
 
     `scale` multiplies the adapter's own, and leaves a retrained matrix as it is. `trainable` lets
     gradients reach the parameters. If anything is wrong, the model stays as it was.
+    `model` is a decoder, or the model from `to_transformers`.
     """
     adapter = read_lora(model, path, scale)
     if trainable:  # an optimizer's small steps would vanish in 16 bits
         wide = {id(each): each.float() for each in adapter.values() if isinstance(each, Tensor)}
         adapter = {name: wide.get(id(each), each) for name, each in adapter.items()}
-    parameters = attach_factors(model, adapter)
+    parameters = attach_factors(_decoder_of(model), adapter)
     for parameter in parameters:
         parameter.requires_grad_(trainable)
     return parameters
 
 
-def read_lora(model: Decoder, path: str | os.PathLike[str], scale: float = 1.0) -> Adapter:
+def read_lora(model: nn.Module, path: str | os.PathLike[str], scale: float = 1.0) -> Adapter:
     """The adapter at `path`, checked against `model` but not attached. See `load_lora`."""
     if not math.isfinite(scale):
         raise InvalidInputError(f"an adapter's scale must be finite, not {scale}")
-    files = adapter_files(path)
+    model, files = _decoder_of(model), adapter_files(path)
     if len(files) == 1:
         stored, retrained = adapter_gguf.read(model, *files), dict[str, Tensor]()
     else:
@@ -84,15 +85,20 @@ def save_lora(model: nn.Module, path: str | os.PathLike[str], prefix: str = "mod
     `model` is a decoder, the model from `to_transformers`, or a `PeftModel` around that.
     For PEFT, `prefix` is the decoder's name inside the transformers model.
     """
-    decoder = model if isinstance(model, Decoder) else getattr(model, "decoder", None)
-    if not isinstance(decoder, Decoder):
-        raise InvalidInputError("only a decoder's adapters have a file format; use state_dict()")
+    decoder = _decoder_of(model)
     adapter = attached_adapter(decoder)
     if any(type(each).__module__.startswith("peft.") for each in decoder.modules()):
         if adapter:
             raise StateError("one file cannot hold both PEFT's adapter and that of attach_lora")
         adapter = _active_peft_adapter(model, decoder)
     write_lora(decoder, adapter, path, prefix)
+
+
+def _decoder_of(model: nn.Module) -> Decoder:
+    decoder = model if isinstance(model, Decoder) else getattr(model, "decoder", None)
+    if not isinstance(decoder, Decoder):
+        raise InvalidInputError("only a decoder's adapters have a file format; use state_dict()")
+    return decoder
 
 
 def _active_peft_adapter(model: Any, decoder: Decoder) -> Adapter:

@@ -102,6 +102,8 @@ def _save(
 ) -> None:
     if not isinstance(model, Decoder):
         raise InvalidInputError("only a decoder can be saved as a GGUF; use state_dict()")
+    if any(each.__class__.__module__.startswith("peft.") for each in model.modules()):
+        raise StateError("PEFT's adapter is on the model; call merge_and_unload() on it first")
     file_type = check_type(type or _CHANGED_TYPE)
     file = GGUFFile(model.path)
     stored = _as_held(model, file)

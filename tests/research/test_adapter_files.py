@@ -15,7 +15,9 @@ from ailia_loaders.convert import TensorSource, write_gguf
 from ailia_py.errors import AiliaError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models.adapted import RetrainedEmbedding
 from ailia_py.research import lora_layers
+from ailia_py.research.adapters import write_lora
 from support.blocks import error
+from support.low_rank import seeded_adapter
 from support.rewrite import rewrite
 from support.tiny import tiny_gemma4, tiny_idefics3, tiny_llama
 from support.tiny_families import tiny_decoder, tiny_gemma3, tiny_lfm2
@@ -282,3 +284,19 @@ def test_saving_refuses_what_it_cannot_write_and_leaves_nothing(adapt, tmp_path)
     with pytest.raises(UnsupportedError, match="this model's output"):
         ailia_py.save_lora(model, tmp_path / "a.gguf")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_transformers_view_takes_an_adapter_and_peft_s_must_be_merged_to_be_saved(tmp_path):
+    plain, under = (ailia_py.load_model(tiny_llama().gguf(), "cpu", "float32") for _ in range(2))
+    view, ids = ailia_py.to_transformers(under)[0], torch.arange(130, 140)[None]
+    write_lora(plain, seeded_adapter(plain, 0, rank=3), path := tmp_path / "a.gguf")
+    before = view(ids).logits
+    for each in (plain, view):
+        ailia_py.load_lora(each, path)
+    assert not torch.allclose(plain(ids), before, atol=1e-2)
+    torch.testing.assert_close(view(ids).logits, plain(ids), atol=1e-4, rtol=0)
+    ailia_py.detach_lora(view)
+    peft.get_peft_model(view, peft.LoraConfig(target_modules=["attn_q"]))
+    with pytest.raises(StateError, match="merge_and_unload"):
+        ailia_py.save_model(under, tmp_path / "merged.gguf")
