@@ -5,18 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ailia_kernels.torch_internals import is_in_torch_dispatch_mode
+from ailia_kernels.torch_internals import is_in_torch_dispatch_mode, is_transforming, tree_map
 from ailia_py.errors import InvalidInputError
 
-__all__ = ["PackedBytes", "guard", "read_only", "writes"]
+__all__ = ["PackedBytes", "guard", "read_only", "read_only_views", "writes"]
 
 _REFUSAL = (
-    "a packed weight holds quantized bytes in tiles, not rows and columns, so writing to a part "
-    "of it would change other weights; replace the layer with its dequantized(), and edit that"
+    "a packed weight holds quantized bytes in tiles, not rows and columns, so it takes no "
+    "arithmetic and no write to a part; replace the layer with its dequantized(), and edit that"
 )
 _AUGMENTED = "add", "sub", "mul", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
-_INDEXED_WRITES = "index_add_", "index_copy_", "index_fill_", "index_put_", "scatter_"
+_REFUSED = (
+    *("index_add_", "index_copy_", "index_fill_", "index_put_", "masked_fill_", "scatter_"),
+    *("add_", "clamp_", "clip_", "div_", "neg_", "pow_", "sign_", "sub_", "tril_", "triu_"),
+    *("__iadd__", "__ifloordiv__", "__ipow__", "__isub__", "__itruediv__"),
+)
+_TAKING_ZERO = "fill_", "mul_", "__imul__"  # bytes of zero are weights of zero
 
 
 def _is_whole(index: object) -> bool:
@@ -34,21 +39,42 @@ def read_only(part: Tensor) -> Tensor:
     return part.as_subclass(_Part)
 
 
+def read_only_views(result: Any, source: Tensor | None) -> Any:
+    """`result`, in which the views of `source` refuse writes, and nothing else does."""
+
+    def checked(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        x = x.as_subclass(Tensor) if isinstance(x, _Part) else x
+        if source is None or x.layout != torch.strided or is_transforming():
+            return x
+        # By storage, as inference mode does not record which tensors are views.
+        return read_only(x) if x.untyped_storage() is source.untyped_storage() else x
+
+    return tree_map(checked, result) if isinstance(result, tuple) else checked(result)
+
+
 class _Part(Tensor):
     """Some of a weight's bytes or values, to be read."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if writes(name) and isinstance(args[0] if args else kwargs.get("tensor"), cls):
+        target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+        if (writes(name) or "out" in kwargs) and isinstance(target, cls):
             raise InvalidInputError(_REFUSAL)
         result = super().__torch_function__(func, types, args, kwargs)
-        is_copy = isinstance(result, cls) and name not in ("__getitem__", "__get__", "detach")
-        return result.as_subclass(Tensor) if is_copy else result
+        return read_only_views(result, target if isinstance(target, cls) else None)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
 
 
 class PackedBytes(nn.Parameter):
-    """It may be read, and written as a whole. Operators cost what they do on any parameter."""
+    """It may be read, zeroed or replaced whole. Operators cost what they do on any parameter."""
 
     def __getitem__(self, index: Any) -> Tensor:
         return self if _is_whole(index) else read_only(super().__getitem__(index))
@@ -67,20 +93,31 @@ class PackedBytes(nn.Parameter):
     def data(self, values: Tensor) -> None:
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
 
+    def detach(self) -> Tensor:
+        """Guarded too, since that is what `state_dict` holds."""
+        plain = super().detach()
+        return plain if is_in_torch_dispatch_mode() else PackedBytes(plain, requires_grad=False)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As a plain parameter, which `torch.load` opens without trusting the file."""
-        return nn.Parameter(self.detach(), requires_grad=False).__reduce_ex__(protocol)
+        return nn.Parameter(super().detach(), requires_grad=False).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Packed bytes:\n{self.detach()!r}"
+        return f"Packed bytes:\n{super().detach()!r}"
 
 
 def _refuse(*_: object, **__: object) -> None:
     raise InvalidInputError(_REFUSAL)
 
 
-for _name in _INDEXED_WRITES:
-    setattr(PackedBytes, _name, _refuse)
+def _zero_or_refuse(weight: Tensor, value: Any) -> Tensor:
+    if isinstance(value, Tensor) or value != 0:
+        raise InvalidInputError(_REFUSAL)
+    return weight.zero_()
+
+
+for _name in (*_REFUSED, *_TAKING_ZERO):
+    setattr(PackedBytes, _name, _refuse if _name in _REFUSED else _zero_or_refuse)
 
 
 def guard(weight: Tensor) -> None:

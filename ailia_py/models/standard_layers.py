@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ailia_kernels import ops
 
 from .layers import NarrowLinear, PackedEmbedding, PackedLinear, PackedMatrix, frozen
-from .packed_bytes import read_only, writes
+from .packed_bytes import read_only, read_only_views, writes
 
 __all__ = ["FloatWeight", "standardize"]
 
@@ -54,17 +54,18 @@ class FloatWeight(Tensor):
             if name in _DESCRIBING or (name == "__get__" and attribute not in _VIEWS):
                 return super().__torch_function__(func, types, args, kwargs)
             if name == "__getitem__" and _picks_rows(args[1]):
-                return read_only(target.layer.rows(args[1]))
+                rows = target.layer.rows(args[1])
+                return rows if getattr(args[1], "ndim", 0) else read_only(rows)  # a copy, or a view
             if "requires_grad" in (name.rstrip("_"), attribute):
                 if not all([*args[1:], *kwargs.values()]):
                     return target
                 target.layer.unpack()
             elif writes(name) or name == "__set__" or "out" in kwargs:
                 target.layer.unpack()
-        result = func(*_floats(args), **{key: _floats(each) for key, each in kwargs.items()})
-        is_view = isinstance(result, Tensor) and result._is_view()
-        is_lost = own and is_view and isinstance(target.layer, _Unpackable)
-        return read_only(result) if is_lost else result
+        args, kwargs = _floats(args), {key: _floats(each) for key, each in kwargs.items()}
+        result = func(*args, **kwargs)
+        is_lost = own and isinstance(target.layer, _Unpackable) and args and result is not args[0]
+        return read_only_views(result, args[0]) if is_lost else result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return _floats(self).clone()

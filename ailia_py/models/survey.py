@@ -100,6 +100,7 @@ class Watcher:
         addresses = map(Tensor.data_ptr, tree.weights)
         versions = [*tree.ids, hash(tree.layout()), drops, *addresses]
         versions += map(internals.version, tree.versioned)
+        versions += map(_switches, tree.peft_layers)
         return Survey(hooked, fusable, versions, trained)
 
     def check_files(self) -> None:
@@ -178,6 +179,7 @@ class _Tree:
             t for t, m in dict(zip(self._types, modules, strict=True)).items() if is_foreign(m)
         }
         adapters = {kind for kind in foreign if kind.__module__.startswith(_ADAPTERS)}
+        self.peft_layers = [m for m in modules if adapters and hasattr(type(m), "active_adapters")]
         expected = {id(part) for m in modules if type(m) in adapters for part in walk(m)}
         self.unknown_types = foreign & {type(m) for m in modules if id(m) not in expected}
         self.foreign = frozenset(
@@ -226,6 +228,12 @@ class _Tree:
     def _read_child_tables(self, model: nn.Module) -> list[object]:
         """Deleting from a `ModuleList` gives it a new one."""
         return list(map(internals.child_table, [vars(model), *self._parents]))
+
+
+def _switches(layer: nn.Module) -> int:
+    """PEFT picks, scales and disables adapters without touching a weight."""
+    names = "active_adapters", "disable_adapters", "scaling"
+    return hash(repr([getattr(layer, name, None) for name in names]))
 
 
 def _children(module: nn.Module) -> Iterable[nn.Module]:

@@ -1,8 +1,8 @@
 """What a decoder is given for a prompt, as tensors that gradients can reach."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -70,9 +70,17 @@ def ids_of(source: object) -> list[int] | None:
                 f"{list(source.shape)}; a batch is a list of those, without padding"
             )
         source = row.tolist()
-    if isinstance(source, Mapping) or not isinstance(source, Collection):
+    if not _is_list(source):
         return None
-    return list(map(int, source)) if all(isinstance(each, Integral) for each in source) else None
+    ids = [x.item() if isinstance(x, Tensor) and not x.ndim else x for x in source]  # from argmax()
+    return list(map(int, ids)) if all(isinstance(each, Integral) for each in ids) else None
+
+
+def _is_list(source: object) -> TypeGuard[Collection[Any]]:
+    """Bytes would pass for ids, and a set has no order."""
+    return isinstance(source, Collection) and not isinstance(
+        source, Mapping | Set | bytes | bytearray
+    )
 
 
 def build_prompt(
@@ -82,7 +90,7 @@ def build_prompt(
         if tools or thinking:
             raise InvalidInputError("tools and thinking need messages, not a text or ids")
         return engine.chat.raw_prompt(raw, add_bos=isinstance(raw, str))
-    if isinstance(source, Mapping) or not isinstance(source, Collection):
+    if not _is_list(source):
         raise InvalidInputError(
             f"a prompt is a text, ids or a list of messages, not a {type(source).__name__}"
         )

@@ -44,15 +44,22 @@ def record(model: nn.Module, attention: bool = False) -> Iterator[list[Activatio
     """
     blocks = blocks_of(model)
     passes: list[Activations] = []
+    arrived: dict[nn.Module, Tensor] = {}
 
     def start(_: object, arguments: tuple[Any, ...]) -> None:
         # The first block may stand at a later position too.
         if not any(isinstance(each, ForwardContext) and each.index for each in arguments):
             passes.append(Activations([], []))
 
-    def keep_state(_: object, arguments: tuple[Any, ...], x: Tensor) -> None:
+    def arrive(block: nn.Module, arguments: tuple[Any, ...]) -> None:
+        arrived[block] = arguments[0]
+
+    def keep_state(block: nn.Module, arguments: tuple[Any, ...], x: Tensor) -> None:
         states = passes[-1].hidden_states
-        states += [x] if states else [arguments[0], x]
+        is_edited = arrived.pop(block, None) is not arguments[0]  # by a pre-hook
+        if is_edited or not states:
+            states[-1:] = [arguments[0]]
+        states.append(x)
 
     def watch(module: nn.Module, keep: Callable[..., None]) -> None:
         hook = hooks.enter_context(module.register_forward_hook(keep))
@@ -61,6 +68,7 @@ def record(model: nn.Module, attention: bool = False) -> Iterator[list[Activatio
     with ExitStack() as hooks:
         hooks.enter_context(blocks[0].register_forward_pre_hook(start))
         for block in blocks.children():
+            hooks.enter_context(block.register_forward_pre_hook(arrive, prepend=True))
             watch(block, keep_state)
         for name, module in blocks.named_modules() if attention else ():
             if name.endswith(_ATTENTION_WEIGHTS):

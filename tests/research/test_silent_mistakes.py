@@ -54,16 +54,53 @@ def test_a_part_of_a_packed_weight_cannot_be_written():
         "weight[3][17] = 0",
         "weight.data[3] *= 0",
         "weight.index_fill_(1, torch.tensor([17]), 0)",
+        "weight.detach()[:, 17] = 0",
+        "layer.state_dict()['weight'][:, 17] = 0",
+        "weight[3].view(2, -1).zero_()",
+        "weight[3].chunk(2)[0].zero_()",
+        "weight.mul_(2)",
+        "weight.mul_(weight > 9)",
+        "weight.masked_fill_(weight > 9, 0)",
+        "weight.data *= 2",
+        "weight.data += 1",
+        "weight.neg_()",
+        "torch.nn.init.ones_(weight)",
     ]
     for layer in (original, copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
         for edit in edits:
             with pytest.raises(InvalidInputError, match=r"dequantized\(\)"):
-                exec(edit, {"weight": layer.weight, "torch": torch})
+                exec(edit, {"layer": layer, "weight": layer.weight, "torch": torch})
         assert torch.equal(layer.dequantize(), before)
         assert torch.equal(layer.weight[3].clone().add_(0), layer.weight.detach()[3])
         layer.weight[:] = 0
         assert not layer.dequantize().any()
         layer.weight.data = load().blk[0].attn_q.weight.data
+
+
+def test_a_packed_weight_can_be_multiplied_by_zero():
+    layer = load().blk[0].attn_q
+    layer.weight.data *= 0
+    assert not layer.dequantize().any()
+
+
+def test_a_recording_has_a_pre_hooks_edit_of_a_later_block(ids):
+    model = load(weights="float32")
+    with ailia_py.record(model) as passes:
+        model(ids)
+        model.blk[1].register_forward_pre_hook(lambda _, inputs: (inputs[0] * 2, *inputs[1:]))
+        model(ids)
+    plain, edited = (each.hidden_states for each in passes)
+    assert len(edited) == len(plain)
+    assert torch.equal(edited[0], plain[0]) and torch.equal(edited[1], 2 * plain[1])
+
+
+def test_ids_may_be_scalar_tensors_and_bytes_are_no_ids(ids):
+    model = load(weights="float32")
+    assert ailia_py.prepare_inputs(model, list(ids[0])).ids.equal(ids)
+    assert ailia_py.score(model, ids, [ids[0, 3]]).ids == [ids[0, 3]]
+    for prompt in (b"Hello", {30, 20}):
+        with pytest.raises(InvalidInputError, match=f"not a {type(prompt).__name__}"):
+            ailia_py.generate(model, prompt)
 
 
 def test_parameters_count_as_in_transformers():

@@ -73,9 +73,23 @@ def test_a_weight_reads_as_its_matrix():
         lambda w: torch.ones(len(w)) @ w,
         lambda w: nn.functional.linear(matrix, weight=w),
         copy.deepcopy,
+        lambda w: copy.deepcopy(w[3]).add_(1),
+        lambda w: pickle.loads(pickle.dumps(w[3])).add_(1),
+        lambda w: w[rows].add_(1),
+        lambda w: w[3].topk(2).values.add_(1),
+        lambda w: torch.func.vmap(lambda x: w[:4] @ x)(matrix[:2]),
     ]:
         assert torch.equal(read(weight), read(matrix))
-    for write in [lambda: weight[3].zero_(), lambda: weight[:, 17].zero_(), weight.view(-1).zero_]:
+    for write in [
+        lambda: weight[3].zero_(),
+        lambda: weight[:, 17].zero_(),
+        weight.view(-1).zero_,
+        lambda: weight.chunk(2)[0].zero_(),
+        lambda: weight[:64].view(2, 32, -1).zero_(),
+        lambda: [row.zero_() for row in weight],
+        lambda: torch.neg(matrix[3], out=weight[3]),
+        torch.inference_mode()(lambda: weight[:, 17].zero_()),
+    ]:
         with pytest.raises(InvalidInputError, match="dequantized"):
             write()
     assert layer.stored.dtype == torch.uint8
@@ -207,3 +221,27 @@ def test_learnt_prompts_act_as_on_transformers_own_model(method, ids):
         found.append((torch.autograd.grad(loss, trained)[0], reply.tolist()))
     assert_close(found[0][0], found[1][0])
     assert found[0][1] == found[1][1]
+
+
+@pytest.mark.parametrize("switch", ["disable", "scale", "choose"])
+def test_an_engine_reuses_no_prefix_from_before_a_switch(switch, ids):
+    model = adapted(view_of(tiny_llama(), "float32"))
+    model.add_adapter("new", copy.copy(model.peft_config["default"]))
+    model.set_adapter("default", inference_mode=True)
+    engine = ailia_py.Engine(model.decoder)
+
+    def reply():
+        generation = engine.submit(engine.chat.raw_prompt(ids[0].tolist()), **settings)
+        list(engine.stream(generation))
+        return generation
+
+    settings = {"sampling": ailia_py.Sampling(temperature=0), "max_tokens": 1, "top_logprobs": 1}
+    assert [reply().cached_tokens for _ in range(2)] == [0, 13]
+    if switch == "disable":
+        model.base_model.disable_adapter_layers()
+    elif switch == "scale":
+        model.decoder.blk[0].attn_v.scale_layer(3.0)
+    else:
+        model.set_adapter("new", inference_mode=True)
+    expected = model(ids).logits[0, -1].log_softmax(0).max()
+    assert reply().logprobs[0].chosen == pytest.approx(float(expected), abs=1e-4)

@@ -346,3 +346,34 @@ def test_gradients_reach_earlier_tokens_through_the_cache(build):
         rest = view(IDS[:, 9:], cache=view(IDS[:, :9], inputs_embeds=x[:, :9]).cache).logits
         found, expected = (torch.autograd.grad(y.square().sum(), x)[0] for y in (rest, whole))
     assert_close(found[:, :9], expected[:, :9])
+
+
+def test_a_head_assigned_to_lm_head_is_used(view):
+    states = view.base_model(IDS).last_hidden_state
+    view.lm_head = head = torch.nn.Linear(view.config.hidden_size, view.config.vocab_size)
+    assert_close(view(IDS).logits, head(states))
+
+
+def test_mixing_up_the_two_models_or_the_inputs_is_named(view):
+    for call in (ailia_py.generate, ailia_py.prepare_inputs, lambda m, _: ailia_py.Engine(m)):
+        with pytest.raises(AttributeError, match=r"use model\.decoder"):
+            call(view, "Hello")
+    with pytest.raises(InvalidInputError, match="return_tensors"):
+        view(IDS.tolist())
+
+
+def test_vmap_runs_over_ids():
+    view = view_of(tiny_llama(), "Q4_K_M", "packed", exact=True)
+    assert_close(torch.func.vmap(lambda ids: view(ids[None]).logits[0])(IDS), view(IDS).logits)
+
+
+def test_penalties_and_stop_strings_pass_over_media():
+    decoder = ailia_py.load_model(tiny_llama().gguf(), "cpu", "float32")
+    view, tokenizer = ailia_py.to_transformers(decoder)
+    plain = IDS[:1].clone()
+    plain[0, -4:-1] = plain[0, -5]
+    media = plain.index_fill(1, torch.arange(10, 13), -1)
+    settings = SETTINGS | {"repetition_penalty": 5.0, "stop_strings": "zz", "tokenizer": tokenizer}
+    ours = view.generate(media, inputs_embeds=decoder.embed(plain), **settings)
+    theirs = tiny_llama().reference.generate(plain, **settings)
+    assert ours[0].tolist() == media[0].tolist() + theirs[0, 14:].tolist()

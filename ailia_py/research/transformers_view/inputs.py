@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ailia_kernels.torch_internals import is_transformed
 from ailia_py.errors import InvalidInputError, UnsupportedError
 from ailia_py.models import Decoder
 from ailia_py.models.mrope import batch_positions
@@ -77,11 +78,16 @@ def _checked_ids(model: Decoder, ids: Tensor | None, embeddings: Tensor | None) 
         ids = embeddings.new_zeros(embeddings.shape[:2], dtype=torch.long) if ids is None else ids
     if ids is None:
         raise InvalidInputError("pass input_ids, inputs_embeds or both")
+    if not isinstance(ids, Tensor):
+        raise InvalidInputError(
+            f"input_ids must be a tensor, not a {type(ids).__name__}; tokenize with "
+            'return_tensors="pt", and pass the result as **inputs'
+        )
     if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
         raise InvalidInputError(
             f"input_ids must be integers [batch, tokens], not {ids.dtype} {list(ids.shape)}"
         )
-    lowest, highest = map(int, ids.aminmax())
+    lowest, highest = (0, 0) if is_transformed(ids) else map(int, ids.aminmax())  # vmap hides them
     if highest >= model.config.vocabulary or (lowest < 0 and embeddings is None):
         raise InvalidInputError(
             f"input_ids must be from 0 to {model.config.vocabulary - 1}, or negative where "

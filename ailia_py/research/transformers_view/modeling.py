@@ -29,6 +29,7 @@ from ailia_py.research.recording import record
 from .cache import AiliaCache, past_of
 from .configuration import AiliaConfig, config_of, generation_config_of
 from .inputs import Call, checked_call, image_positions
+from .media_ids import Criteria, Processors
 from .peft_support import check_peft_configs, offer_layers
 from .replayed import ReplayedBatch
 from .trained_weights import frozen_keys, save_trained
@@ -214,6 +215,12 @@ class AiliaForCausalLM(PreTrainedModel, GenerationMixin):
         model_kwargs["cache"] = AiliaCache(n_ctx, replayed)
         return None
 
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Processors:
+        return Processors(super()._get_logits_processor(*args, **kwargs))
+
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Criteria:
+        return Criteria(super()._get_stopping_criteria(*args, **kwargs))
+
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
@@ -301,7 +308,19 @@ class AiliaForCausalLM(PreTrainedModel, GenerationMixin):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":
             check_peft_configs(value)
-        super().__setattr__(name, value)
+        if name == "lm_head":  # or it would become a submodule that nothing calls
+            self.set_output_embeddings(value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            if name == "decoder" or name.startswith("_") or not hasattr(self.decoder, name):
+                raise
+            hint = "use model.decoder, which is also what ailia_py's functions take"
+            raise AttributeError(f"{error}; {hint}") from None
 
     @property
     def _keys_to_ignore_on_save(self) -> set[str]:
