@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ailia_kernels import ops
+from ailia_kernels.torch_internals import convert_parameter_table
 
 from .layers import NarrowLinear, PackedEmbedding, PackedLinear, PackedMatrix, frozen
 from .packed_bytes import read_only, read_only_views, writes
@@ -162,4 +163,4 @@ def standardize(layer: nn.Module) -> None:
         vars(layer).update({name: value for name, value in settings if name not in vars(layer)})
         layer.__class__ = StandardPackedEmbedding
     if isinstance(layer, _Unpackable):
-        layer._parameters = _Parameters(layer._parameters)
+        convert_parameter_table(layer, _Parameters)

@@ -16,6 +16,7 @@ __all__ = [
     "DispatchMode",
     "StateDictModule",
     "child_table",
+    "convert_parameter_table",
     "extension_path",
     "has_global_hooks",
     "hook_tables",
@@ -52,6 +53,11 @@ def without_children(state: dict[str, Any]) -> dict[str, Any]:
 
 def without_buffers(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"_buffers": {}}
+
+
+def convert_parameter_table(module: nn.Module, kind: type[dict[str, Any]]) -> None:
+    """Keep its parameters in a dictionary of this class."""
+    module._parameters = kind(module._parameters)
 
 
 def has_global_hooks() -> bool:
