@@ -86,6 +86,7 @@ class _Quad(TileBlock):
 
     def nibble(self, word: Value, index: int) -> Value:
         """A shift of each byte needs no mask."""
+        assert isinstance(index, int)  # `block_parts` unrolls every type that needs this
         return _words(_bytes(word).shift_in_zeros(4) if index else _bytes(word) & 15)
 
     def scaled_uint6(self, half: int, word: Value, shift: int) -> Value:
