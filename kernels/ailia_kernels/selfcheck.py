@@ -39,6 +39,7 @@ ROUNDED = 2e-2  # activations in 8 bits (CPU) or in bfloat16 (many tokens on CUD
 
 _WIDTH, _MLP, _HEADS, _VOCABULARY = 1536, 6144, 8, 262_144
 _TOKENS = (1, 4, 70)  # one, a few, many
+_LENGTHS = (4096, 700)  # of the sequences that attention sees
 
 
 class Check(NamedTuple):
@@ -279,7 +280,7 @@ def _rows(make: Operands, device: torch.device) -> Cases:
 
 def _heads(make: Operands, device: torch.device) -> Cases:
     for size, key_heads, window in ((64, 2, 0), (128, 2, 0), (256, 1, 512), (512, 1, 0)):
-        lengths = [4096, 700]
+        lengths = list(_LENGTHS)
         cache = make.cache(lengths, key_heads, size)
         for counts in ([1, 0], [3, 1], [50, 20]):
             tokens, places = sum(counts), last_places(lengths, counts)
