@@ -18,7 +18,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT = "在庫あり 📦 café"
 
 
-def test_the_readmes_picture(smolvlm):
+def test_the_readmes_picture():
     arguments = "-m", SMOLVLM, "--image", EXAMPLES / "shapes.png", "--temperature", "0"
     command = [*AILIA_PY, "run", *arguments, "--threads", "2", "Describe this image."]
     print(text := subprocess.check_output(command, stdin=subprocess.DEVNULL).decode())
@@ -34,10 +34,10 @@ def test_redirected_output_is_utf8(tmp_path):
     assert (tmp_path / "out").read_bytes().decode().startswith(ANSWER)
 
 
-def test_serve_answers_and_stops_when_asked(smolvlm):
+def test_serve_answers_and_stops_when_asked():
     on_windows = sys.platform == "win32"
     with subprocess.Popen(
-        [*AILIA_PY, "serve", "-m", smolvlm[0], "--port", "0"],
+        [*AILIA_PY, "serve", "-m", SMOLVLM, "--port", "0"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
