@@ -148,7 +148,7 @@ def test_big_endian_is_named(tmp_path):
 
 
 def test_paths_that_are_no_file(tmp_path):
-    causes = {"": "a directory", "absent": "No such file|not f[io]u?nd", "a\0": "null"}
+    causes = {"": "a directory", "absent": "No such file|cannot find|not found", "a\0": "null"}
     if hasattr(os, "mkfifo"):
         os.mkfifo(tmp_path / "fifo")
         causes["fifo"] = "a pipe"
@@ -193,6 +193,7 @@ def test_split_files_load_from_any_part_and_name_a_missing_one(tmp_path):
         file = GGUFFile(part)
         assert (file.path, file.metadata["words"]) == (parts[0], ["a", "わん", ""])
         assert [t.data.numpy().view("f4")[0] for t in file.tensors.values()] == [0, 1, 2]
+    del file  # Windows renames no open file
     renamed = parts[1].rename(tmp_path / "renamed.gguf")
     with pytest.raises(FileAccessError, match=r"m-00002-of-00003\.gguf: part 2 of 3"):
         GGUFFile(parts[0])

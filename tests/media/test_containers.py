@@ -55,7 +55,8 @@ APE = b"APETAGEX" + struct.pack("<4I8x", 2000, 32, 0, 0)
 
 @functools.cache
 def recording(kind, rate=48000, hertz=440):
-    return WRITERS[kind](tone(rate, 1, hertz), rate)
+    gain = 0.95 if kind == "mp3" else 1  # LAME's own, at this bit rate
+    return WRITERS[kind](tone(rate, 1, hertz) / gain, rate)
 
 
 def decode(data):

@@ -37,7 +37,7 @@ def test_unreadable_files(tmp_path, kind):
     (tmp_path / "empty").touch()
     (tmp_path / "page").write_text("<html>404 Not Found</html>" * 9)
     causes = {
-        "missing": "No such file",
+        "missing": "(No such file|cannot find|not found)",
         ".": "not a regular file",
         "empty": "it is empty",
         "page": "it is not",
