@@ -30,7 +30,7 @@ def cross_compile(triple, name):
 
 
 if __name__ == "__main__":
-    selfcheck._WIDTH, selfcheck._MLP, selfcheck._VOCABULARY = 256, 512, 4096
+    selfcheck._WIDTH, selfcheck._MLP, selfcheck._VOCABULARY = 512, 512, 4096
     selfcheck._TOKENS, selfcheck._LENGTHS = (1, 4, 12), (100, 30)
     if sys.argv[1:]:
         cross_compile(*sys.argv[1:])
