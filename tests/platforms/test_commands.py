@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -34,15 +33,29 @@ def test_redirected_output_is_utf8(tmp_path):
     assert (tmp_path / "out").read_bytes().decode().startswith(ANSWER)
 
 
-def test_serve_answers_and_stops_when_asked():
-    on_windows = sys.platform == "win32"
+# The server signals itself, since Ctrl-Break can be sent only within a console.
+STOPPABLE = """
+import os, signal, threading, time
+from ailia_py.cli import main
+
+def stop():
+    while not os.path.exists(os.environ["STOP_FILE"]):
+        time.sleep(0.1)
+    signal.raise_signal(getattr(signal, "SIGBREAK", signal.SIGTERM))
+
+threading.Thread(target=stop, daemon=True).start()
+main()
+"""
+
+
+def test_serve_answers_and_stops_when_asked(tmp_path):
     with subprocess.Popen(
-        [*AILIA_PY, "serve", "-m", SMOLVLM, "--port", "0"],
+        [sys.executable, "-c", STOPPABLE, "serve", "-m", SMOLVLM, "--port", "0"],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         encoding="utf-8",
-        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP if on_windows else 0,
+        env=os.environ | {"STOP_FILE": str(tmp_path / "stop")},
     ) as server:
         try:
             said = (re.search(r"127\.0\.0\.1:(\d+)/v1", line) for line in server.stderr)
@@ -58,7 +71,7 @@ def test_serve_answers_and_stops_when_asked():
                     )
                     text = client.getresponse().read().decode()
                     assert "Paris" in text and text.endswith("[DONE]\n\n") == stream
-            os.kill(server.pid, signal.CTRL_BREAK_EVENT if on_windows else signal.SIGTERM)
+            (tmp_path / "stop").touch()
             assert server.wait(120) == 0
         finally:
             server.kill()

@@ -84,7 +84,9 @@ class Tiny:
     """`.reference` (transformers), `.tokenizer` (tokenizers) and their checkpoint `.folder`."""
 
     def __init__(self, reference, tokenizer, template, **special_tokens):
-        self._temporary = tempfile.TemporaryDirectory(prefix="ailia-tiny-")
+        self._temporary = tempfile.TemporaryDirectory(
+            prefix="ailia-tiny-", ignore_cleanup_errors=True
+        )
         self.folder = Path(self._temporary.name) / f"tiny-{reference.config.model_type}"
         self.reference, self.tokenizer = reference, tokenizer
         with contextlib.redirect_stderr(io.StringIO()):
