@@ -106,10 +106,10 @@ def command(
         if text is None:
             (convert if path.is_dir() else requantize)(path, output, type, patterns, matrix)
             return
-        from ailia_py.engine.threads import default_threads, usable_cores, using_threads
+        from ailia_py.engine.threads import thread_count, using_threads
         from ailia_py.research import calibration
 
-        with using_threads(min(threads, usable_cores()) or default_threads()):
+        with using_threads(thread_count(threads)):
             seen = calibration.calibrate(
                 path,
                 text,

@@ -73,7 +73,7 @@ def command(
     from rich.progress import track
 
     from ailia_loaders.convert.writer import replacing
-    from ailia_py.engine.threads import default_threads, usable_cores, using_threads
+    from ailia_py.engine.threads import thread_count, using_threads
     from ailia_py.research.evaluation import evaluate
 
     if plot:
@@ -101,7 +101,7 @@ def command(
         }
         for path in partials.values():
             path.touch()
-        with using_threads(min(options.threads, usable_cores()) or default_threads()):
+        with using_threads(thread_count(options.threads)):
             result = evaluate(
                 model, content, reference, n_ctx=n_ctx, windows=chunks, track=progress
             )

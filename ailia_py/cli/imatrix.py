@@ -51,13 +51,13 @@ def command(
     content = read_text(text)
 
     from ailia_loaders.convert.writer import check_output
-    from ailia_py.engine.threads import default_threads, usable_cores, using_threads
+    from ailia_py.engine.threads import thread_count, using_threads
     from ailia_py.research.calibration import compute_imatrix
     from ailia_py.research.calibration.original import find_original
 
     check_output(output, inputs := [text, *find_original(model).files()])
     _refuse_to_replace_a_model(output)
-    with using_threads(min(threads, usable_cores()) or default_threads()):
+    with using_threads(thread_count(threads)):
         matrix = compute_imatrix(
             model,
             content,

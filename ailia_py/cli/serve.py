@@ -111,7 +111,7 @@ def _read_adapters(given: Sequence[str], model_name: str) -> tuple[str | None, d
         name, equals, path = each.partition("=")
         if not equals or os.path.lexists(local_path(each)):
             if attached is not None:
-                raise InvalidInputError("only one --lora can have no name; write NAME=PATH")
+                note(f"ailia-py: --lora {each} replaces {attached}; NAME=PATH serves several")
             attached = each
         elif not (name and path):
             raise InvalidInputError(f"--lora takes PATH or NAME=PATH, not {each!r}")

@@ -102,7 +102,7 @@ def command(
     seed: Annotated[int, _training(min=0, help="Of the start, the order and the split.")] = 1234,
 ) -> None:
     """Fine-tune a model on chats, as a LoRA adapter. Run it again to resume."""
-    from ailia_py.engine.threads import default_threads, usable_cores, using_threads
+    from ailia_py.engine.threads import thread_count, using_threads
     from ailia_py.research.training import Training, train
     from ailia_py.research.training.chat_files import read_entries
     from ailia_py.research.training.layouts import has_media, read_tools
@@ -127,7 +127,7 @@ def command(
     engine = options.engine()
     if any(map(has_media, [*learned, *held])):
         options.require_projector(engine)
-    with using_threads(min(options.threads, usable_cores()) or default_threads()):
+    with using_threads(thread_count(options.threads)):
         result = train(
             engine.model,
             learned,

@@ -29,7 +29,7 @@ from .sampling import Sampler, Sampling
 from .scheduler import Scheduler
 from .speculation import Assistant, Drafter
 from .stop_strings import StopFilter
-from .threads import default_threads, usable_cores, using_threads
+from .threads import thread_count, using_threads
 
 __all__ = ["Engine"]
 
@@ -69,7 +69,7 @@ class Engine:
         self.model = model
         self._lock = device_lock(*model.devices)
         self.chat = ChatFormat(model.tokenizer, chat_template)
-        self.threads = min(threads, usable_cores()) or default_threads()
+        self.threads = thread_count(threads)
         self.parallel = parallel
         self._scheduler = Scheduler(model, n_ctx, parallel, chunk, cache_memory)
         self._scheduler.reuse_exact = reuse_exact

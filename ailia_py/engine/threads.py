@@ -11,7 +11,7 @@ import torch
 
 from .cores import performance_cores
 
-__all__ = ["default_threads", "using_threads"]
+__all__ = ["default_threads", "thread_count", "using_threads"]
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -37,6 +37,11 @@ def default_threads() -> int:
         unchosen = psutil.cpu_count(logical=False), psutil.cpu_count()
         count = min(count, fast) if count in unchosen else count
     return min(count, usable_cores())
+
+
+def thread_count(requested: int) -> int:
+    """The `requested` count, but no more than can run; for 0, the default."""
+    return min(requested, usable_cores()) or default_threads()
 
 
 @contextmanager

@@ -81,15 +81,16 @@ def test_a_transcription_chooses_too(monkeypatch):
     assert chosen == ["ears"]
 
 
-def test_what_the_option_means(tmp_path, monkeypatch):
+def test_what_the_option_means(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("b", "b.gguf"):
         (tmp_path / name).touch()
     (old := tmp_path / "lr=1e-4").mkdir()
     attached, named = _read_adapters([f"a={old}", str(old), "b=b.gguf"], "tiny")
     assert (attached, named["a"], named["b"].name) == (str(old), old, "b.gguf")
+    assert _read_adapters(["a", "b"], "tiny") == ("b", {})  # as in the release
+    assert "b replaces a" in capsys.readouterr().err
     for given, cause in [
-        (["a", "b"], "only one"),
         (["=a"], "NAME=PATH"),
         (["a=b", "a=c"], "two models"),
         (["tiny=b"], "two models"),
