@@ -35,5 +35,5 @@ class DryRun(Weights):
         return torch.ones(()).expand(self.info(name, shape).shape)
 
     def mapped_table(self, name: str, shape: Shape) -> PackedEmbedding:
-        self.mapped.add(self.info(f"{name}.weight", shape))
+        self.mapped.add(self.file.tensors[self.info(f"{name}.weight", shape).name])
         return super().mapped_table(name, shape)
