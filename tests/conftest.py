@@ -14,10 +14,11 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=50,
+    max_examples=25,
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=5)
+settings.register_profile("slow", settings.get_profile("seeded"), max_examples=50)
 settings.load_profile("seeded")
 # Hypothesis also draws the literals of imported modules, so examples would depend on earlier tests.
 providers._get_local_constants = lambda: providers._local_constants
@@ -47,7 +48,7 @@ QUICK = {
     "tools": ["run_tools"],
 }
 LARGE_FIXTURES = {"smollm", "smollm_large", "smolvlm", "shared"}
-LONG = ("any_traffic", "killed_job")
+LONG = ("any_traffic",)
 # These keep two threads in a worker that has one, so that parallel kernels are still run.
 THREADED = ("tests/kernels/", "smollm_knows")
 
@@ -61,6 +62,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes, on a large model; needs --slow")
     if config.getoption("--quick"):
         settings.load_profile("quick")
+    elif config.getoption("--slow"):
+        settings.load_profile("slow")
     if config.getoption("numprocesses", None):
         # Waiting threads spin, so workers that each took every core would stall one another.
         os.environ.setdefault("OMP_NUM_THREADS", "1")

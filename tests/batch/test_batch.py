@@ -99,6 +99,7 @@ def test_input_as_people_save_it(run, request_line, layout, encoding):
     assert run() == clean  # and it is still the same job
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes(run, request_line, model_options):
     IN.write_text("\n".join(request_line(i, max_tokens=12) for i in range(120)), "utf-8")
     with program("batch", *model_options, "--parallel", 1, IN, OUT) as process:

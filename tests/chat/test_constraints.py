@@ -84,6 +84,7 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param("real", marks=pytest.mark.slow), "gemma", "json", "system"]
 )
@@ -184,6 +185,7 @@ def test_any_json_object_after_a_thought_in_text_markers():
         assert isinstance(json.loads(reply.text), dict)
 
 
+@pytest.mark.slow
 def test_hundreds_of_tools_fit_and_too_many_are_refused_before_the_reply():
     def tools(count, width):
         fields = ({f"k{i}_{j}": NULL for j in range(width)} for i in range(count))

@@ -130,6 +130,7 @@ def test_every_text_and_image_reaches_the_prompt(kind):
     check_random_histories(chat_of_kind(kind), 120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("revision", GEMMA_REVISIONS)
 def test_every_text_and_image_reaches_gemma(shared, revision):
     check_random_histories(real_gemma(shared, revision), 120)

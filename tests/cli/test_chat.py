@@ -320,6 +320,7 @@ def test_the_history_is_bounded_and_may_be_unwritable(edit, monkeypatch, capsys)
 EDITING = b"\x1b[?2004h"  # the editor asks the terminal to mark pastes
 
 
+@pytest.mark.slow
 def test_a_chat_in_a_real_terminal():
     pty = pytest.importorskip("pty")
     line_editor.LineEditor().history.remember("From an earlier run")

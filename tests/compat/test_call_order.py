@@ -192,6 +192,7 @@ WEIGHTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("library", "seed"), [("capi", 1), ("built", 2)])
 def test_every_status_is_the_documented_one(library, seed):
     machine, seen = Machine(load_library(library), seed), Counter()

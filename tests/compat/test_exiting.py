@@ -26,6 +26,7 @@ def ending(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_the_host_keeps_its_status_and_its_destructors(ending):
     assert ending(talker().model, "return", 0) == CLEAN
 

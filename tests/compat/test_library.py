@@ -218,6 +218,7 @@ def resources():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_flat_over_200_rounds():
     def rounds(count):

@@ -59,6 +59,7 @@ def test_cuda_experts_are_routed_inside_the_graph(steps):
     assert "group_kernel" in names[512] and "group_kernel" not in names[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [89, *(pytest.param(n, marks=SLOW) for n in (80, 90))])
 @pytest.mark.parametrize("tokens", [1, pytest.param(512, marks=SLOW)])
 def test_triton_expert_kernels_compile_without_spills(steps, tokens, capability):

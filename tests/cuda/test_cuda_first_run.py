@@ -204,6 +204,7 @@ def test_doctor_and_the_backends_where_pytorch_counts_a_card_that_it_cannot_star
     assert "not used: the NVIDIA driver is for CUDA 12.4" in done.stdout
 
 
+@pytest.mark.slow
 @needs_cuda_13
 def test_the_program_answers_under_a_cuda_12_driver(tmp_path):
     """Nothing is patched: PyTorch itself loads the mock."""

@@ -88,6 +88,7 @@ def prompts_of(*lengths):
     return [torch.randint(10, 500, (n,), generator=generator).tolist() for n in lengths]
 
 
+@pytest.mark.slow
 def test_ptx_generates_with_a_tiny_llama():
     """A prompt of one token needs few kernels, and compiling them takes most of the time."""
     generate(tiny_llama().gguf("Q8_0"), prompts_of(1), 6)

@@ -126,6 +126,7 @@ def test_drafts_shorten_at_the_end_of_the_context():
     assert (len(generation.tokens), generation.finish) == (6, "context")
 
 
+@pytest.mark.slow
 def test_sampled_replies_follow_the_targets_distribution():
     """The second token is the first that is drafted."""
     engine, runs = new_engine(1), 500

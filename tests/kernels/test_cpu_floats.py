@@ -212,6 +212,7 @@ def test_a_step_that_reads_values_is_run_again_instead():
     assert replay().tolist() == [9] * 16
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_kernel_cache_changes_nothing(tmp_path):
     program = (
         "import torch; from ailia_kernels import ops\n"

@@ -27,6 +27,7 @@ def random_blocks(type, rows, columns):
     return rng.choice(tame, rows * columns // size).reshape(rows, -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type", QUANTIZED, ids=lambda type: type.name)
 def test_every_type_that_gguf_can_dequantize_runs(type, tmp_path):
     shapes = {"token_embd.weight": (512, 256), "blk.0.ffn_down.weight": (256, 512)}

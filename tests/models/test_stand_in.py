@@ -34,7 +34,7 @@ def files(shared, tmp_path_factory):
         path.unlink()
 
 
-@pytest.fixture(scope="module", params=["packed", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["packed", "float32"])
 def engine(request, files):
     model, projector = files
     return Engine(
@@ -42,6 +42,7 @@ def engine(request, files):
     )
 
 
+@pytest.mark.slow
 def test_text_logits(shared, engine):
     recorded, model = np.load(shared / "gemma4/reference/text.npz"), engine.model
     ids = torch.tensor(recorded["ids"]).long()[None]
@@ -52,6 +53,7 @@ def test_text_logits(shared, engine):
     assert found < (0.10 if model.weight_mode == "packed" else 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MEDIA)
 def test_media_logits(shared, engine, kind):
     recorded, model = np.load(shared / f"gemma4/reference/{kind}.npz"), engine.model

@@ -17,12 +17,13 @@ def mmproj(shared, tmp_path_factory):
     path.unlink()  # a gigabyte
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "weights", "tolerance"),
     [
-        pytest.param("image", "float32", 0.01, marks=pytest.mark.slow),
+        ("image", "float32", 0.01),
         ("image", "packed", 0.03),
-        pytest.param("audio", "float32", 0.02, marks=pytest.mark.slow),
+        ("audio", "float32", 0.02),
         ("audio", "packed", 0.03),
     ],
 )

@@ -135,6 +135,7 @@ def visit(site, number):
     return response.status_code
 
 
+@pytest.mark.slow
 def test_a_soak_leaks_no_slot_and_keeps_no_request(llama):
     with ThreadPoolExecutor(16) as pool:
         statuses = Counter(pool.map(lambda number: visit(llama, number), range(500)))
