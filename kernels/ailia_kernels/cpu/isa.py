@@ -18,6 +18,7 @@ Dot = Callable[[Value, Sequence[Value], Sequence[Value]], Value]
 Shuffle = Callable[[bytes, Value], Value]
 
 _PMADD_256 = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"
+_PMADD_512 = "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"
 
 
 def _by_register(lanes: int, operation: Callable[..., Value], *operands: Value) -> Value:
@@ -195,6 +196,19 @@ class InstructionSet:
             ]
         return totals
 
+    def dot_shorts(self, total: Value, a: Value, b: Value) -> Value:
+        """Add to each int32 lane of `total` the products of a pair of int16 of `a` and `b`."""
+        if "avx2" not in self.features:
+            for lanes in (range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)):
+                total += a.pick(lanes).convert("sext", I32) * b.pick(lanes).convert("sext", I32)
+            return total
+        name, width = (_PMADD_512[1], 16) if "avx512bw" in self.features else (_PMADD_256[1], 8)
+
+        def instruction(*words: Value) -> Value:
+            return total.k.call(name, words[0].ir.type, *(w.view(I16, 2 * width) for w in words))
+
+        return total + _by_register(width, instruction, a.view(I32, LANES), b.view(I32, LANES))
+
     def widen_half(self, bits: Value) -> Value:
         """float16, given as its `bits` in int16, to float32."""
         if self.native_half:
@@ -217,9 +231,7 @@ _ARM = ("neon", "dotprod", "lse")  # whatever has `sdot` has the atomics of Armv
 _VNNI_512 = partial(_four_byte_dot, "llvm.x86.avx512.vpdpbusd.512", 16)
 _VNNI_256 = partial(_four_byte_dot, "llvm.x86.avx512.vpdpbusd.256", 8)
 _SDOT = partial(_four_byte_dot, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4)
-_PAIRS_512 = partial(
-    _pairwise_dot, ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"), 16
-)
+_PAIRS_512 = partial(_pairwise_dot, _PMADD_512, 16)
 _PAIRS_256 = partial(_pairwise_dot, _PMADD_256, 8)
 _SHUFFLE_512 = partial(_byte_shuffle, "llvm.x86.avx512.pshuf.b.512", 16)
 _SHUFFLE_256 = partial(_byte_shuffle, "llvm.x86.avx2.pshuf.b", 8)
