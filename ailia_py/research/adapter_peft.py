@@ -80,7 +80,9 @@ def read_with_matrices(
                 f"{config_path} sets {key[:60]} to {value!r:.60}; only plain LoRA and rsLoRA work"
             )
     with open_weights(weights_path) as file:
-        tensors = {key.removeprefix(_ROOT): file.get_tensor(key) for key in list(file.keys())}
+        # Copies: these tensors map the file, which Windows could then neither replace nor remove.
+        keys = list(file.keys())
+        tensors = {key.removeprefix(_ROOT): file.get_tensor(key).clone() for key in keys}
     names = LayerNames(model)
     retrained = take_matrices(model, names, config, tensors, weights_path)
     factors = take_trained_tokens(model, names, config, tensors, retrained, weights_path)
