@@ -14,6 +14,7 @@ from ailia_py.errors import InvalidInputError, StateError
 
 from ..dispatcher import Dispatcher
 from ..service import Service
+from . import windows_loop
 from .app import create_app
 
 __all__ = ["Server", "listen"]
@@ -43,6 +44,13 @@ class _Uvicorn(uvicorn.Server):
             uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=patience)
         )
         self._grace_period = grace_period
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        if sys.platform == "win32":
+            with asyncio.Runner(loop_factory=windows_loop.new_loop) as runner:
+                runner.run(self.serve(sockets))
+        else:
+            super().run(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._grace_period, self._hang_up)
