@@ -20,7 +20,8 @@ _OPTIONS = {
     # With `nodelete`, a host may probe the library and close it before it has made any call.
     "linux": (*_POSIX, "-shared", "-ldl", f"-Wl,-soname,{_NAMES['linux']},-z,nodelete"),
     "darwin": (*_POSIX, "-dynamiclib", f"-Wl,-install_name,@rpath/{_NAMES['darwin']}"),
-    "win32": ("-shared", "-DMS_WIN64", f"-Wl,--out-implib,{IMPORT_LIBRARY}"),
+    # One word, which Microsoft's linker skips. Behind clang it writes that file anyway.
+    "win32": ("-shared", "-DMS_WIN64", f"-Wl,--out-implib={IMPORT_LIBRARY}"),
 }
 _COMPILERS = {
     "linux": (["cc"], "Install gcc or clang"),
