@@ -36,7 +36,7 @@ def answer_on_ray(
     try:
         import ray
     except ImportError:
-        raise UnsupportedError("--ray needs Ray: in the clone, run pip install '.[ray]'") from None
+        raise UnsupportedError('--ray needs Ray: in the clone, run pip install ".[ray]"') from None
     try:
         connection = ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:

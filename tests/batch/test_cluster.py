@@ -23,7 +23,7 @@ def test_without_ray_the_extra_is_named(tmp_path, model_options, request_line, m
     (requests := tmp_path / "in").write_text(request_line(0), "utf-8")
     files = [str(requests), str(tmp_path / "out")]
     assert execute(["batch", *model_options, *files, "--ray", "auto"]) == 1
-    assert "pip install '.[ray]'" in capsys.readouterr().err
+    assert 'pip install ".[ray]"' in capsys.readouterr().err
 
 
 @pytest.fixture

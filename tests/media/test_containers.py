@@ -156,7 +156,7 @@ def test_without_the_media_extra(monkeypatch):
     for kind in ("wav from a pipe", "rf64", "mp3", "flac", "flac from a pipe", "vorbis", "opus"):
         assert_tones(decode(files[kind] * 2), 440, 440)
     for kind in ("m4a", "webm", "aac", "mp3 in wav", "flac in ogg"):
-        with pytest.raises(MediaBufferError, match=r"pip install '\.\[media\]'"):
+        with pytest.raises(MediaBufferError, match=r'pip install "\.\[media\]"'):
             open_audio(files[kind])
 
 

@@ -95,7 +95,7 @@ def test_only_heic_needs_the_media_extra(monkeypatch):
     files = {format: encode(format, noise(9, 6)) for format in FORMATS}
     for module in ("av", "pillow_heif"):
         monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(MediaBufferError, match=r"HEIC .* pip install '\.\[media\]'"):
+    with pytest.raises(MediaBufferError, match=r'HEIC .* pip install "\.\[media\]"'):
         open_image(files.pop("HEIC"))
     assert {pixels(data).shape for data in files.values()} == {(6, 9, 3)}
 

@@ -44,7 +44,7 @@ def require_train_extra() -> None:
     if missing := [name for name in ("accelerate", "peft") if find_spec(name) is None]:
         raise UnsupportedError(
             f"training needs {' and '.join(missing)}, of the train extra: "
-            "in the clone, run pip install '.[train]'"
+            'in the clone, run pip install ".[train]"'
         )
 
 

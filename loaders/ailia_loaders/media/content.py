@@ -13,7 +13,7 @@ __all__ = ["NEEDS_EXTRA", "Content", "Encoded", "digest_of", "read_content"]
 
 Encoded = str | os.PathLike | bytes | bytearray | memoryview
 
-NEEDS_EXTRA = "need the media extra: in the clone, run pip install '.[media]'"
+NEEDS_EXTRA = 'need the media extra: in the clone, run pip install ".[media]"'
 
 # One slash is enough after the well-known schemes, because pathlib folds the two into one.
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]+://|(https?|ftp|file):[/\\]|data:\w+/)", re.IGNORECASE)
