@@ -20,8 +20,12 @@ __all__ = ["command"]
 @with_model_options(without=["seed"])
 def command(
     options: ModelOptions,
-    requests: Annotated[Path, Argument(metavar="IN.jsonl", help="In OpenAI's batch format.")],
-    output: Annotated[Path, Argument(metavar="OUT.jsonl", help="Continued, if it exists.")],
+    requests: Annotated[
+        Path, Argument(parser=local_path, metavar="IN.jsonl", help="In OpenAI's batch format.")
+    ],
+    output: Annotated[
+        Path, Argument(parser=local_path, metavar="OUT.jsonl", help="Continued, if it exists.")
+    ],
     parallel: Parallel = 8,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster; `auto` finds it.")

@@ -5,11 +5,15 @@ from typing import Annotated
 
 import typer
 
+from .options import local_path
+
 __all__ = ["command"]
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")],
+    folder: Annotated[
+        Path, typer.Argument(parser=local_path, metavar="DIR", help="Created if it is missing.")
+    ],
 ) -> None:
     """Write the shared library and ailia_llm.h, for C, C++ and C# programs. Needs a C compiler.
 

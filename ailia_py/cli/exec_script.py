@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -45,13 +46,13 @@ def command(
     The command is a Python script, `-m MODULE`, or any program: `java`, `mono`, `dart`, a binary.
     """
     arguments = arguments or []
+    script = os.path.expanduser(script)  # noqa: PTH111  (Windows's shells leave the tilde)
     if script.startswith("-") and not Path(script).is_file():
         script, arguments = sys.executable, [script, *arguments]
     _refuse_other_languages(Path(script))
     is_script = Path(script).is_file() and _is_python_source(Path(script))
     program = Path(script) if is_script else _find(script)
-    is_python = program.name.lower().startswith("python") or _is_python_source(program)
-    library = _serve_library(needed=not is_python)
+    library = _serve_library(needed=not _starts_python(program))
     _prepend("PYTHONPATH", _SERVED)
     if strict:
         os.environ[STRICT_VARIABLE] = "1"
@@ -82,6 +83,13 @@ def _refuse_other_languages(path: Path) -> None:
 
 def _quoted(path: Path) -> str:
     return subprocess.list2cmdline([path]) if sys.platform == "win32" else shlex.quote(str(path))
+
+
+def _starts_python(program: Path) -> bool:
+    """On Windows the launcher `py` is a binary, and so is a package's command, such as `pytest`."""
+    name = program.name.lower()
+    is_installed = name.endswith(".exe") and program.parent == Path(sysconfig.get_path("scripts"))
+    return is_installed or name.startswith(("python", "py.exe")) or _is_python_source(program)
 
 
 def _is_python_source(path: Path) -> bool:

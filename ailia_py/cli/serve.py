@@ -142,6 +142,6 @@ def _scripted_service(path: Path, options: ModelOptions, parallel: int, strict: 
 
 def served_name(source: str) -> str:
     """A repository's whole name, but not the folders that a local model lies in."""
-    path = Path(source)
+    path = local_path(source)
     is_local = source.lower().endswith(".gguf") or path.is_absolute() or path.exists()
     return path.absolute().name.removesuffix(".gguf") if is_local else source
