@@ -15,6 +15,7 @@ from ailia_py.errors import FileAccessError, InvalidInputError, StateError
 __all__ = ["Workspace", "open_workspace"]
 
 _LOCK, _RECORD = "lock", "run.json"
+_FINDERS = ".DS_Store", "._"  # macOS leaves these in any folder
 _FORMAT, _VERSION = "ailia-py training", 1
 
 
@@ -118,4 +119,5 @@ def open_workspace(output: Path) -> Iterator[Workspace]:
 def _is_ours(folder: Path) -> bool:
     if (folder / _RECORD).is_file():
         return _FORMAT.encode() in (folder / _RECORD).read_bytes()
-    return all(each.name == _LOCK or each.suffix == ".partial" for each in folder.iterdir())
+    names = (each.name for each in folder.iterdir() if not each.name.startswith(_FINDERS))
+    return all(name == _LOCK or name.endswith(".partial") for name in names)

@@ -243,7 +243,7 @@ class Checkpoint:
         if single.exists():
             return [single]
         if not index.exists():
-            if files := sorted(self.folder.glob("*.safetensors")):
+            if files := sorted(self.folder.glob("[!.]*.safetensors")):  # not macOS's "._" twins
                 return files
             raise FileAccessError(f"{self.folder} has no .safetensors file; no other is read")
         shards = read_json(index).get("weight_map")

@@ -261,7 +261,7 @@ def _chat_templates(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str,
                 )
     if (path := checkpoint.folder / "chat_template.jinja").exists():
         templates["default"] = read_text(path)
-    for path in sorted(checkpoint.folder.glob("additional_chat_templates/*.jinja")):
+    for path in sorted(checkpoint.folder.glob("additional_chat_templates/[!.]*.jinja")):
         templates[path.stem] = read_text(path)
 
     metadata: dict[str, Any] = {}
