@@ -213,7 +213,7 @@ def test_nnsight(smollm):
     with view.decoder.blk[3].ffn_down.register_forward_hook(lambda _, __, x: x * 0):
         ablated = view(ids).logits
 
-    model = nnsight.TransformersModel(view, tokenizer=tokenizer)
+    model = nnsight.TransformersModel(view, tokenizer=tokenizer, device=view.device)
     with model.trace() as tracer:
         with tracer.invoke(EIFFEL):
             model.decoder.blk[3].ffn_down.output[:] = 0
