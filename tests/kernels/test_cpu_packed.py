@@ -82,12 +82,13 @@ def test_the_largest_codes_do_not_overflow(monkeypatch, instructions, type):
     for offset, size in stored.format.fields():
         if size == 4 and not (type == Type.IQ1_M and offset >= 48):  # those hold its float16
             stored.data[:, offset : offset + 4] = torch.arange(256)[:, None]
-    x, weights = torch.ones(31, stored.shape[1]), gguf_values(stored).double()
+    signs, weights = (-1.0) ** torch.arange(31)[:, None], gguf_values(stored).double()
+    x = signs.expand(-1, stored.shape[1])
     sizes = weights.abs().sum(1)
     bound = 1e-5 * sizes.clamp(min=sizes.median())
-    for tokens in (1, 31):
+    for tokens in (1, 4, 31):
         [product] = ops.project(x[:tokens], [ops.tile(stored)])
-        assert ((product - weights.sum(1)).abs() <= bound).all()
+        assert ((product - signs[:tokens] * weights.sum(1)).abs() <= bound).all()
 
 
 @pytest.mark.parametrize("types", [[Type.Q4_K], [Type.IQ4_XS, Type.Q8_0]])

@@ -9,7 +9,7 @@ from llvmlite import binding, ir
 
 from ..formats.description import NIBBLES
 from .arm_features import arm_features
-from .language import F32, I8, I16, I32, LANES, Pointer, Value, Vectors, vector
+from .language import F32, I8, I16, I32, LANES, Lazy, Pointer, Value, vector
 
 # Adds to each int32 lane the products of unsigned weight bytes and signed activation bytes.
 Dot = Callable[[Value, Sequence[Value], Sequence[Value]], Value]
@@ -67,13 +67,14 @@ def _pairwise_dot(
 
 
 def _pairwise_dots_256(
-    totals: list[Value], codes: Sequence[Value], rows: Sequence[Pointer]
+    sums: list[Value], codes: Sequence[Value], rows: Sequence[Pointer]
 ) -> list[Value]:
     """`_pairwise_dot` for several rows, a word at a time: eight words would fill all 16 registers.
 
+    Each lane of `sums` has two int16 to start from. They may wrap, if the result fits.
     Left to itself, LLVM finishes one row before the next, and reloads every word for each.
     """
-    k, shorts = totals[0].k, vector(I16, LANES)
+    k, shorts = sums[0].k, vector(I16, LANES)
 
     def add_pairs(total: Value, code: Value, x: Value) -> Value:
         pairs = k.call(_PMADD_256[0], shorts, code.view(I8, 32), x.view(I8, 32))
@@ -83,12 +84,11 @@ def _pairwise_dots_256(
         ones = k.constant(1, I16, LANES)
         return k.call(_PMADD_256[1], vector(I32, 8), total.view(I16, LANES), ones)
 
-    sums = [k.zeros(I32) for _ in rows]
     for i, code in enumerate(codes):
         pairs = zip(sums, rows, strict=True)
         sums = [_by_register(8, add_pairs, total, code, x[i].splat()) for total, x in pairs]
     k.forget_loads()
-    return [total + _by_register(8, widen, each) for total, each in zip(totals, sums, strict=True)]
+    return [_by_register(8, widen, each) for each in sums]
 
 
 def _portable_dot(total: Value, codes: Sequence[Value], xs: Sequence[Value]) -> Value:
@@ -143,17 +143,23 @@ class InstructionSet:
     def has_i8mm(self) -> bool:
         return "i8mm" in self.features
 
-    def planes(self, codes: Sequence[Value], bits: int, codebook: bytes) -> Iterator[list[Value]]:
+    def planes(
+        self, codes: Sequence[Value], bits: int, codebook: bytes
+    ) -> Iterator[Sequence[Value]]:
         """Codes of `bits` bits for the dot product: whole, or the high nibbles and then the low.
 
         With a `codebook`, `codes` are indices into it.
         """
-        if bits <= self.code_bits:
-            yield [self.shuffle(codebook, code) if codebook else code for code in codes]
-            return
-        for shift in (4, 0):
-            part = bytes(code >> shift & 15 for code in codebook)
-            yield [self.shuffle(part, code) if part else code >> shift & NIBBLES for code in codes]
+
+        def part(shift: int | None, code: Value) -> Value:
+            if shift is None:
+                return self.shuffle(codebook, code) if codebook else code
+            table = bytes(entry >> shift & 15 for entry in codebook)
+            return self.shuffle(table, code) if table else code >> shift & NIBBLES
+
+        for shift in (None,) if bits <= self.code_bits else (4, 0):
+            plane = Lazy(partial(part, shift), codes)
+            yield plane if isinstance(codes, Lazy) else list(plane)
 
     def dot(
         self, totals: list[Value], codes: Sequence[Value], rows: Sequence[Pointer], bits: int
@@ -187,8 +193,10 @@ class InstructionSet:
         # The rows take turns, so that no instruction waits for the one before it.
         for start in range(0, len(codes), run):
             words = range(start, min(start + run, len(codes)))
-            if self.row_dots and len(rows) > 1 and (isinstance(codes, Vectors) or len(words) > 4):
-                totals = self.row_dots(totals, codes[start : words.stop], [x + start for x in rows])
+            if self.row_dots and len(rows) > 1 and (isinstance(codes, Lazy) or len(words) > 4):
+                zeros = [total.k.zeros(I32) for total in totals]
+                dots = self.row_dots(zeros, codes[start : words.stop], [x + start for x in rows])
+                totals = [a + b for a, b in zip(totals, dots, strict=True)]
                 continue
             totals = [
                 self.dot_product(total, [codes[i] for i in words], [x[i].splat() for i in words])
@@ -208,6 +216,10 @@ class InstructionSet:
             return total.k.call(name, words[0].ir.type, *(w.view(I16, 2 * width) for w in words))
 
         return total + _by_register(width, instruction, a.view(I32, LANES), b.view(I32, LANES))
+
+    def finished(self, value: Value) -> Value:
+        """`value`, computed here and now if registers are too few to keep what it is made of."""
+        return _by_register(8, Value.pinned, value) if self.row_dots else value
 
     def widen_half(self, bits: Value) -> Value:
         """float16, given as its `bits` in int16, to float32."""

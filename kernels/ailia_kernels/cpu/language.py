@@ -196,20 +196,25 @@ class Pointer:
         self.k.call("llvm.prefetch.p0", ir.VoidType(), self + offset, read, keep, data)
 
 
-class Vectors(Sequence[Value]):
-    """Vectors in memory, each loaded where it is used: all at once would fill the registers."""
+class Lazy(Sequence[Value]):
+    """`make(item)` for each of `items`, emitted where it is used: together they would spill."""
 
-    def __init__(self, start: Pointer, count: int, lanes: int = LANES) -> None:
-        self._start, self._count, self._lanes = start, count, lanes
+    def __init__(self, make: Callable[[Any], Value], items: Sequence[Any]) -> None:
+        self._make, self._items = make, items
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._items)
 
     def __getitem__(self, index: Any) -> Any:
-        places = range(self._count)[index]
-        if isinstance(places, range):
-            return Vectors(self._start + places.start * self._lanes, len(places), self._lanes)
-        return self._start.load(places * self._lanes, self._lanes)
+        chosen = self._items[index]
+        return Lazy(self._make, chosen) if isinstance(index, slice) else self._make(chosen)
+
+
+class Vectors(Lazy):
+    """`count` vectors in memory."""
+
+    def __init__(self, start: Pointer, count: int, lanes: int = LANES) -> None:
+        super().__init__(lambda place: start.load(place * lanes, lanes), range(count))
 
 
 class Variable:

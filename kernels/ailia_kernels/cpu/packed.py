@@ -11,7 +11,19 @@ from ..formats import FORMATS, Format
 from ..formats.description import move_bits
 from ..operands import TILE_ROWS
 from . import neon
-from .language import I8, I32, LANES, PREFETCH_BYTES, Builder, Index, Pointer, Value, Variable
+from .language import (
+    I8,
+    I16,
+    I32,
+    LANES,
+    PREFETCH_BYTES,
+    Builder,
+    Index,
+    Lazy,
+    Pointer,
+    Value,
+    Variable,
+)
 from .launch import Kernel
 from .tiles import (
     GROUP,
@@ -134,42 +146,74 @@ def quantize(
             q8 = x_q8 + (first + group * panel_rows) * Q8_BLOCK_BYTES
             q8.store(0, codes.convert("trunc", I8))
             fields = [scale, scale * (low + high).float(), low * -HALF_ZERO, high * -HALF_ZERO]
+            if k.isa.row_dots:
+                fields[2:] = [_pair_sums(codes.pick(range(i, i + LANES))) for i in (0, LANES)]
             for index, field in enumerate(fields):
                 q8.view(torch.int32)[SCALE + index] = field
 
 
+def _pair_sums(codes: Value) -> Value:
+    """A half's sum × -32 as two int16: of its words' first two codes, and of their last two."""
+    by_byte = codes.pick(range(8)) + codes.pick(range(8, 16))
+    by_byte = by_byte.pick(range(4)) + by_byte.pick(range(4, 8))
+    pairs = (by_byte.pick([0, 2]) + by_byte.pick([1, 3])) * -HALF_ZERO
+    return pairs.convert("trunc", I16).view(I32, 1).sum()
+
+
 class Unpacked(NamedTuple):
-    """A group of a tile, ready to multiply."""
+    """A group of a tile, ready to multiply.
+
+    `factors()` emits its scale and its minimum, which multiplies the sum that a Q8 block holds
+    for a group of this size. Read before the products, they would only be spilled.
+    """
 
     planes: Iterable[Sequence[Value]]
-    scale: Value
-    minimum: Value | None  # a factor of the sum that a Q8 block holds for a group of this size
+    factors: Callable[[], tuple[Value, Value | None]]
 
 
-def unpack(k: Builder, format: Format, start: Pointer, group: Index) -> Unpacked:
-    """One `group` of the tile's block at `start`."""
-    codes, scale, minimum = format.read_group(TileBlock(format, start, TILE_ROWS), group)
-    if format.group_size < GROUP:
-        minimum = None if minimum is None else minimum * (1 / HALF_ZERO)
-    elif format.zero:
-        minimum = scale * format.zero
-    return Unpacked(k.isa.planes(codes, format.bits, format.codebook), scale, minimum)
+def unpack(
+    k: Builder, format: Format, start: Pointer, group: Index, lazily: bool = False
+) -> Unpacked:
+    """One `group` of the tile's block at `start`; `lazily`, each word of codes as it is used."""
+    read = partial(format.read_group, TileBlock(format, start, TILE_ROWS), group)
+    whole = None if lazily else read()
+
+    def factors() -> tuple[Value, Value | None]:
+        _, scale, minimum = whole or read([])
+        if format.group_size < GROUP:
+            return scale, None if minimum is None else minimum * (1 / HALF_ZERO)
+        return scale, scale * format.zero if format.zero else minimum
+
+    words = range(format.group_size // 4)
+    codes = whole.codes if whole else Lazy(lambda word: read([word]).codes[0], words)
+    return Unpacked(k.isa.planes(codes, format.bits, format.codebook), factors)
 
 
 def _half_products(
     k: Builder, format: Format, group: Unpacked, half: int, rows: list[Pointer]
 ) -> list[Value]:
     """A group of 16 weights times one `half` of each row's Q8 block, short of that one's scale."""
-    planes, scale, minimum = group
-    x_sums = [x[HALF_SUMS + half].splat() for x in rows]
-    dots = [k.zeros(I32) for _ in rows]
-    if format.zero:  # starting from -zero * sum(x) centres the codes
-        dots = [move_bits(x, HALF_ZERO.bit_length(), format.zero.bit_length()) for x in x_sums]
-    dots = k.isa.dot_planes(dots, planes, [x + 4 * half for x in rows], format.bits)
+
+    def x_sum(x: Pointer) -> Value:
+        word = x[HALF_SUMS + half].splat()
+        if not k.isa.row_dots:
+            return word
+        return k.isa.dot_shorts(k.zeros(I32), word.view(I16, GROUP), k.constant(1, I16, GROUP))
+
+    # Starting from -zero * sum(x) centres the codes.
+    centre = partial(move_bits, source=HALF_ZERO.bit_length(), target=format.zero.bit_length())
+    planes, words = group.planes, [x + 4 * half for x in rows]
+    if k.isa.row_dots and 0 < format.zero <= HALF_ZERO:  # eight centred products fit in int16
+        starts = [centre(x[HALF_SUMS + half].splat().view(I16, GROUP)) for x in rows]
+        dots = k.isa.row_dots([start.view(I32, LANES) for start in starts], *planes, words)
+    else:
+        dots = [centre(x_sum(x)) if format.zero else k.zeros(I32) for x in rows]
+        dots = k.isa.dot_planes(dots, planes, words, format.bits)
+    scale, minimum = group.factors()
     products = [dot.float() * scale for dot in dots]
     if minimum is None:
         return products
-    return [product + minimum * x.float() for product, x in zip(products, x_sums, strict=True)]
+    return [product + minimum * x_sum(x).float() for product, x in zip(products, rows, strict=True)]
 
 
 def add_step(
@@ -183,17 +227,21 @@ def add_step(
     """Add 32 columns of a tile times each row's Q8 block to `sums`. `group(index)` has them."""
     words = [q8.view(torch.int32) for q8 in x_blocks]
     if format.group_size < GROUP:
-        halves = [_half_products(k, format, group(2 * step + i), i, words) for i in range(2)]
-        products = [first + second for first, second in zip(*halves, strict=True)]
+        halves = (_half_products(k, format, group(2 * step + i), i, words) for i in (0, 1))
+        firsts = [k.isa.finished(product) for product in next(halves)]
+        products = [first + second for first, second in zip(firsts, next(halves), strict=True)]
         minimum = None
     else:
-        planes, scale, minimum = group(step)
+        planes, factors = group(step)
         dots = k.isa.dot_planes([k.zeros(I32) for _ in sums], planes, words, format.bits)
+        scale, minimum = factors()
         products = [dot.float() * scale for dot in dots]
     for total, product, q8 in zip(sums, products, x_blocks, strict=True):
         total.value += product * q8.view(torch.float32)[SCALE]
         if minimum is not None:
             total.value -= minimum * q8.view(torch.float32)[SUM]
+        if not format.codebook:
+            total.value = k.isa.finished(total.value)
     k.forget_loads()
 
 
@@ -209,8 +257,9 @@ def matmul_block(
     if k.isa.is_neon:
         neon.matmul_block(k, start, x_block, sums, format)
         return
-    group, steps = partial(unpack, k, format, start), format.block_size // GROUP
-    for step in block_parts(k, format, steps):
+    lazily = k.isa.row_dots is not None and len(sums) > 1 and not format.codebook
+    group, steps = partial(unpack, k, format, start, lazily=lazily), format.block_size // GROUP
+    for step in block_parts(k, format, steps, long=lazily):
         prefetch_share(start, format.block_bytes * TILE_ROWS, step, steps)
         add_step(k, format, group, step, [x_block(step, row) for row in range(len(sums))], sums)
 

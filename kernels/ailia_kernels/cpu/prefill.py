@@ -49,9 +49,10 @@ class UnpackedGroups:
         for g in k.loop(0, format.groups):
             group = unpack(k, format, start, g.convert("trunc", I32))
             index = block * format.groups + g
-            self._has_minimum = group.minimum is not None
+            scale, minimum = group.factors()
+            self._has_minimum = minimum is not None
             codes = [word for plane in group.planes for word in plane]
-            for place, vector in enumerate([group.scale, group.minimum, *codes]):
+            for place, vector in enumerate([scale, minimum, *codes]):
                 if vector is not None:
                     memory.store(index * self.size + place * LANES, vector)
 
@@ -76,7 +77,9 @@ class UnpackedGroups:
         floats = memory + index * self.size
         codes = Vectors(floats.view(torch.int32) + 2 * LANES, self._planes * self._words)
         planes = [codes[start : start + self._words] for start in range(0, len(codes), self._words)]
-        return Unpacked(planes, floats.load(), floats.load(LANES) if self._has_minimum else None)
+        return Unpacked(
+            planes, lambda: (floats.load(), floats.load(LANES) if self._has_minimum else None)
+        )
 
 
 class Stretch:
@@ -107,11 +110,13 @@ class Stretch:
         `x_block(step, row)` finds a Q8 block.
         """
         k, size = self._k, self._blocks * self._format.block_bytes * TILE_ROWS
+        step_bytes = self._format.block_bytes * TILE_ROWS * GROUP // self._format.block_size
+        ahead = 64 * -(-step_bytes // 128)  # all of it, within the two panels that are the least
         with self._groups.sums(outs, self._first_step) as sums:
             for step in k.loop(0, self._steps):
-                for line in (0, 64):  # the next stretch arrives meanwhile
+                for line in range(0, ahead, 64):  # the next stretch arrives meanwhile
                     self._next.prefetch(self._fetched.value + line)
-                self._fetched.value = (self._fetched.value + 128).minimum(size)
+                self._fetched.value = (self._fetched.value + ahead).minimum(size)
                 x_blocks = [x_block(self._first_step + step, row) for row in range(len(outs))]
                 self._groups.add_step(self._memory, step, x_blocks, sums)
 

@@ -9,6 +9,7 @@ from .language import F32, I16, I32, PREFETCH_BYTES, Builder, Index, Pointer, Va
 
 # 32 activations become a Q8 block, much as in llama.cpp's Q8_1: their int8 codes, the scale, the
 # sum of the dequantized values, and for types with groups of 16, each half's sum of codes × -32.
+# For AVX2, which adds in int16, each of those is in two parts: see `packed._pair_sums`.
 GROUP = 32
 SCALE, SUM, HALF_SUMS = 8, 9, 10  # in words
 HALF_ZERO = 32
@@ -44,14 +45,17 @@ class TileBlock:
         return field.load() if self._lane is None else field[self._lane]
 
 
-def block_parts(k: Builder, format: Format, count: int) -> Iterator[Index]:
+def block_parts(k: Builder, format: Format, count: int, long: bool = False) -> Iterator[Index]:
     """`range(count)` over a block. It is unrolled, so that shifts are constants.
 
-    Types with a codebook gain nothing by that, and compile several times faster as a loop.
+    Types with a codebook gain nothing by that, and compile several times faster as a loop. `long`
+    parts go in pairs, or they would overflow the processor's cache of decoded instructions.
     """
-    if format.codebook and count > 4:
+    if count <= 4 or not (format.codebook or long):
+        return iter(range(count))
+    if format.codebook:
         return (part.convert("trunc", I32) for part in k.loop(0, count))
-    return iter(range(count))
+    return (pair.convert("trunc", I32) * 2 + i for pair in k.loop(0, count // 2) for i in (0, 1))
 
 
 def prefetch_share(start: Pointer, size: int, step: Index, steps: int) -> None:
