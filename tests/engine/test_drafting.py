@@ -81,11 +81,18 @@ def test_lookup_finds_the_longest_match(pieces):
             for length in range(1, min(stop, LONGEST_MATCH) + 1)
             if tokens[stop - length : stop] == tokens[-length:]
         ]
-        stop, length = lookup.match
+        stop, length, _ = lookup.match
         assert length == max(lengths, default=0)
         if length:
             assert tokens[stop - length : stop] == tokens[-length:]
         assert lookup.guess == (tokens[stop] if length and tokens[stop] >= 0 else None)
+
+
+def test_lookup_goes_on_copying_after_an_edit():
+    lookup = Lookup()
+    lookup.extend([*range(1, 12), *range(20, 30), 7, 40])  # the later 7 leads elsewhere
+    lookup.extend([1, 2, 3, 4, 5, 99, 7])
+    assert lookup.guess == 8 and lookup.match.strength > lookup.match.length
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ _CPU_SIZES, _GPU_SIZES = (2, 3, 4, 8, 12, 16), (2, 4, 8, 16, 32)
 # Up to so many rows, products are as precise as for one: a GPU's, and the CPU's of float matrices.
 _GPU_EXACT_ROWS, _CPU_EXACT_ROWS = 4, 8
 _PANEL_COST = 1.0  # of as many more rows as the CPU's registers hold
+_FIRST_PANEL_SHARE = 0.7  # of their cost; the rest passes while the weights arrive
 _GPU_ROW_COST, _GPU_WAIT = 0.05, 0.3  # a step with drafts is not queued ahead
 _LEAST_GAIN = 1.05  # the chances are only estimates
 _DRAFT_OVERHEAD, _MOST_DRAFT_COST = 1.4, 0.2  # a small model takes longer for each weight
@@ -46,13 +47,14 @@ class StepCosts:
                 self._attention[layer.scoring.window] += 2 * layer.heads * layer.head_size
         self._sizes: Sequence[int]
         if queues:
-            self._row, self._sizes = _GPU_ROW_COST, _GPU_SIZES
+            self._row, self._panel, self._sizes = _GPU_ROW_COST, 0, _GPU_SIZES
         else:
             from ailia_kernels.cpu import isa
 
             most = max(_CPU_SIZES) if _is_all_packed(model) else _CPU_EXACT_ROWS
             most = most if may_guess(model) else 0
-            self._row = _PANEL_COST / isa.selected().rows
+            self._panel = isa.selected().rows
+            self._row = _PANEL_COST / self._panel
             self._sizes = tuple(size for size in _CPU_SIZES if size <= most)
 
     def sizes(self, replies: int) -> list[int]:
@@ -63,6 +65,10 @@ class StepCosts:
     def time(self, rows: float, depth: int) -> float:
         """Of a step over so many `rows`, each `depth` tokens into its sequence."""
         dense = 1 + self._row * (rows - 1)
+        if rows <= self._panel:
+            dense = 1 + _FIRST_PANEL_SHARE * (dense - 1)
+        elif self._panel:
+            dense += self._row
         experts = (1 - (1 - self._routing) ** rows) / self._routing  # rows seldom share them
         seen = sum(cost * min(window or depth, depth) for window, cost in self._attention.items())
         return dense + self._routed * max(0, experts - dense) + rows * seen / self._weights

@@ -70,7 +70,7 @@ class Guesses:
             elif (token := self._ahead.guess) is None:
                 return
             else:
-                kind = copied(self._ahead.match.length)
+                kind = copied(self._ahead.match.strength)
                 if self.acceptance.chance(kind) < least or not self.add(token, kind):
                     return
 
