@@ -30,6 +30,7 @@ class Ours:
         self.llm.set_num_threads(threads)
         self.llm.open(model, n_ctx)
         self.engine = self.llm.engine
+        self.engine.lookup = False  # seeded weights repeat themselves, which would flatter it
         self._history = []
         torch.set_num_threads(threads)
 
@@ -87,6 +88,7 @@ class Ours:
     def streams(self, prompts: list[str], tokens: int) -> float:
         """Tokens a second of several replies that decode together."""
         engine = Engine(self.engine.model, n_ctx=512, parallel=len(prompts), threads=self.threads)
+        engine.lookup = False
         replies = [engine.submit(engine.chat.raw_prompt(text), stop_ids=()) for text in prompts]
         while min(len(reply.tokens) for reply in replies) < 2:
             engine.step()

@@ -1,4 +1,4 @@
-"""Decode with and without drafts, beside llama.cpp and its prompt lookup, and print the speeds.
+"""Decode with and without drafts, beside llama.cpp and its own, and print the speeds.
 
     python benchmarks/drafting.py MODEL.gguf [--draft SMALL.gguf] [--threads 2]
 
@@ -10,10 +10,11 @@ import argparse
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from cpu import Side
 from drafting_prompts import ROWS, Request
 
@@ -78,18 +79,22 @@ class Ours:
 class LlamaCpp:
     """It gets no grammar, which would only slow it down."""
 
-    def __init__(self, path: str, threads: int, cpu_time: bool) -> None:
+    def __init__(self, path: str, draft: str | None, threads: int, cpu_time: bool) -> None:
         from llama_cpp import Llama
 
         settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
-        self.llama = Llama(path, n_ctx=CONTEXT, logits_all=True, verbose=False, **settings)
-        self.cpu_time = cpu_time
+        settings |= {"n_ctx": CONTEXT, "verbose": False}
+        self.llama = Llama(path, logits_all=True, **settings)
+        self.small, self.cpu_time = draft and Llama(draft, **settings), cpu_time
 
-    def reply(self, ids: list[int], drafts: int, most: int) -> Timed:
+    def reply(self, ids: list[int], way: str, drafts: int, most: int) -> Timed:
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
+        def predict(known: np.ndarray) -> np.ndarray:
+            return np.fromiter(self.small.generate(known.tolist(), temp=0), np.intc, drafts)
+
         lookup = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=drafts)
-        self.llama.draft_model = lookup if drafts else None
+        self.llama.draft_model = {"plain": None, "lookup": lookup, "draft": predict}[way]
         tokens = islice(self.llama.generate(ids, temp=0), most)
         return _timed(iter(tokens.__next__, self.llama.token_eos()), self.cpu_time)
 
@@ -114,9 +119,10 @@ def measure(ours: Side, peer: Side | None, row: str, options: argparse.Namespace
             ids, timed = ours.call("reply", request, way, options.tokens)
             found[way].append(timed)
         same += all(found[way][-1].tokens == timed.tokens for way in ways)
-        for drafts in (0, *options.peer_drafts) if peer else ():
+        settings = [("plain", 0), *product(ways[1:], options.peer_drafts)]
+        for way, drafts in settings if peer else ():
             most = len(timed.tokens) if drafts else PEER_PLAIN_TOKENS
-            peers[drafts].append(peer.call("reply", ids, drafts, most))
+            peers[way, drafts].append(peer.call("reply", ids, way, drafts, most))
     plain = found["plain"]
     cells = [
         row,
@@ -125,10 +131,12 @@ def measure(ours: Side, peer: Side | None, row: str, options: argparse.Namespace
     ]
     cells.append(f"{same} of {len(plain)}")
     if peer:
-        speeds = {drafts: _speed(replies) for drafts, replies in peers.items()}
-        best = max(options.peer_drafts, key=speeds.get)
-        lead = _speed(found["lookup"]) / max(speeds.values())
-        cells += [f"{speeds[0]:.3g}", f"{speeds[best]:.3g} ({best} a step)", f"{lead:.2f}×"]
+        speeds = {setting: _speed(replies) for setting, replies in peers.items()}
+        cells.append(f"{speeds['plain', 0]:.3g}")
+        for way in ("lookup", "draft"):
+            tried = [(speed, drafts) for (kind, drafts), speed in speeds.items() if kind == way]
+            cells.append("{:.3g} ({} a step)".format(*max(tried)) if tried else "")
+        cells.append(f"{max(map(_speed, found.values())) / max(speeds.values()):.2f}×")
     return f"| {' | '.join(cells)} |"
 
 
@@ -141,20 +149,22 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=112, help="the longest reply")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--peer-drafts", nargs="+", type=int, default=[3], help="the best counts")
+    parser.add_argument(
+        "--peer-drafts", nargs="+", type=int, default=[3, 7], help="the best counts"
+    )
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args()
 
-    settings = options.threads, options.cpu_time
-    ours = Side("drafting.Ours", options.model, options.draft, *settings)
-    peer = None if options.no_peer else Side("drafting.LlamaCpp", options.model, *settings)
+    settings = options.model, options.draft, options.threads, options.cpu_time
+    ours = Side("drafting.Ours", *settings)
+    peer = None if options.no_peer else Side("drafting.LlamaCpp", *settings)
     for way in ("plain", "lookup", "draft") if options.draft else ("plain", "lookup"):
         ids, _ = ours.call("reply", WARM_UP, way, 4 if way == "plain" else 24)  # compiles kernels
     columns = ["Tokens/s", "No drafts", "Lookup", "Draft model", "Same text"]
     if peer:
-        peer.call("reply", ids, 0, 4)
-        columns += ["llama.cpp", "With its lookup", "Lead over the better"]
+        peer.call("reply", ids, "draft" if options.draft else "plain", 1, 4)
+        columns += ["llama.cpp", "Its lookup", "Its draft model", "Best ÷ its best"]
     print(f"{Path(options.model).name}, {options.threads} threads, {ours.call('processor')}\n")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for row in options.rows:
