@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
+from .progress import report
+
 __all__ = ["between_blocks", "with_pauses"]
 
 Block = TypeVar("Block")
@@ -23,7 +25,10 @@ def between_blocks(work: Callable[[], object] | None) -> Iterator[None]:
 
 
 def with_pauses(blocks: Iterable[Block]) -> Iterator[Block]:
-    for block in blocks:
+    """An encoder's `blocks`, each of which counts for an equal share of its progress."""
+    blocks = list(blocks)
+    for index, block in enumerate(blocks):
+        report(index / len(blocks))
         if (work := _work.get()) is not None:
             with between_blocks(None):
                 work()

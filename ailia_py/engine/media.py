@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from ailia_py import progress
 from ailia_py.chat import Prompt
 from ailia_py.errors import AiliaError, StateError
 from ailia_py.models.survey import Watcher
@@ -51,12 +52,14 @@ class MediaEncoder:
             self.forget()
         known = {digest: found for earlier in self._recent for digest, found in earlier.items()}
         digests = [(placed.media.kind, placed.media.digest) for placed in prompt.media]
-        for digest, placed in zip(digests, prompt.media, strict=True):
-            if digest not in known:
-                try:
+        new = [digest for digest in dict.fromkeys(digests) if digest not in known]
+        for index, digest in enumerate(new):
+            placed = prompt.media[digests.index(digest)]
+            try:
+                with progress.part(index, len(new)):
                     known[digest] = _keyed(projector.encode(placed.media))
-                except AiliaError as error:
-                    raise type(error)(f"{placed.where}: {error}") from error
+            except AiliaError as error:
+                raise type(error)(f"{placed.where}: {error}") from error
         if not before.hooked:
             self._recent.append({digest: known[digest] for digest in digests})
         self._fingerprint = watcher.survey().fingerprint  # a tower may have just been loaded

@@ -25,10 +25,13 @@ __all__ = [
     "RMSNorm",
     "StoredLinear",
     "frozen",
+    "is_untracked",
     "plain_linear",
     "refuse_tracing",
     "stored_weight",
 ]
+
+_FEW_ROWS = 8  # up to which a product takes no longer than reading the weight
 
 
 def frozen(values: Tensor) -> nn.Parameter:
@@ -58,6 +61,12 @@ def refuse_tracing() -> NoReturn:
 
 def _is_followed(x: Tensor) -> bool:
     return torch.compiler.is_dynamo_compiling() or is_transformed(x)
+
+
+def is_untracked(*tensors: Tensor | None) -> bool:
+    """Whether neither autograd nor a transform follows them, so that a kernel may read them."""
+    wanted = any(x is not None and x.requires_grad for x in tensors)
+    return not (is_traced() or (wanted and torch.is_grad_enabled()))
 
 
 class KernelModule(nn.Module):
@@ -238,6 +247,8 @@ class MappedEmbedding(PackedEmbedding):
 class NarrowLinear(StoredLinear):
     """A linear layer with a 16-bit weight, whose input and output are float32."""
 
+    allow_int16 = False  # in an encoder: its products may be made in 16-bit integers
+
     def __init__(
         self, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None
     ) -> None:
@@ -247,11 +258,24 @@ class NarrowLinear(StoredLinear):
         self._hold(bias, scale)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.allow_int16 and self._suits_int16(x):
+            rows = ops.encoder_linear(x.flatten(0, -2), self.weight, self.bias)
+            return rows.unflatten(0, x.shape[:-1])
         if self.weight.requires_grad or _is_followed(self.weight):
             product = nn.functional.linear(x, self.weight.to(x.dtype))
         else:
             product = self._product(x, self.weight)
         return self.finish(product)
+
+    def _suits_int16(self, x: Tensor) -> bool:
+        return (
+            not self.exact
+            and self.scale is None
+            and is_untracked(x, self.weight, self.bias)
+            and x.dtype == torch.float32
+            and x.numel() > _FEW_ROWS * self.in_features
+            and ops.fast_int16(x.device)
+        )
 
     def dequantized(self, dtype: torch.dtype = torch.float32) -> nn.Linear:
         """An `nn.Linear` that can take this layer's place."""

@@ -41,6 +41,9 @@ class Gemma4AudioPreprocessor:
         tokens = whole * _count_tokens(PIECE) + (_count_tokens(rest) if rest else 0)
         return ["<|audio>", tokens, "<audio|>"]
 
+    def count_pieces(self, audio: AudioMedia) -> int:
+        return math.ceil(audio.samples / PIECE)
+
     def pieces(self, audio: AudioMedia) -> Iterator[Tensor]:
         return audio.pieces(PIECE)
 

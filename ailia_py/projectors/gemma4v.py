@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
@@ -16,7 +15,7 @@ from ailia_py.models.layers import RMSNorm, frozen
 from ailia_py.models.weights import Weights
 from ailia_py.pauses import with_pauses
 
-from .layers import Attention, Clamped, check_pixels, convolution, to_pixels
+from .layers import Attention, Clamped, check_pixels, convolution, gelu_of, to_pixels
 from .settings import Settings
 
 __all__ = ["Gemma4ImagePreprocessor", "Gemma4VisionTower", "token_side"]
@@ -52,6 +51,9 @@ class Gemma4ImagePreprocessor:
 
     def layout(self, image: ImageMedia) -> list[str | int]:
         return ["<|image>", math.prod(self.grid(image.width, image.height)), "<image|>"]
+
+    def count_pieces(self, image: ImageMedia) -> int:
+        return 1
 
     def pieces(self, image: ImageMedia) -> Iterator[Tensor]:
         columns, rows = self.grid(image.width, image.height)
@@ -122,7 +124,7 @@ class Block(nn.Module):
         v = self.attn_v_norm(self.attn_v(u).unflatten(-1, heads))
         x = x + self.attn_post_norm(self.attn_out(self.attention(q, k, v)))
         u = self.ln2(x)
-        gated = F.gelu(self.ffn_gate(u), approximate="tanh").mul_(self.ffn_up(u))
+        gated = gelu_of(self.ffn_gate, u).mul_(self.ffn_up(u))
         return x + self.ffn_post_norm(self.ffn_down(gated))
 
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from ailia_kernels import fast_bfloat16
+from ailia_kernels import fast_bfloat16, ops
 from ailia_kernels.torch_internals import is_hooked
 from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models.hook_points import is_watched, pass_through
+from ailia_py.models.layers import StoredLinear, is_untracked
 from ailia_py.models.weights import Shape, Weights
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "check_pixels",
     "check_waveform",
     "convolution",
+    "gelu_of",
     "layer_norm",
     "to_pixels",
 ]
@@ -107,13 +109,21 @@ class Clamped(nn.Module):
         return ", ".join(f"{bound}={getattr(self, bound):.3g}" for bound in _BOUNDS)
 
 
+def gelu_of(layer: nn.Module, x: Tensor) -> Tensor:
+    """GELU, in its tanh form, of `layer(x)`. With packed weights, a kernel computes it in place."""
+    y, linear = layer(x), layer.linear if isinstance(layer, Clamped) else layer
+    if not (isinstance(linear, StoredLinear) and y.is_cpu and is_untracked(y)):
+        return F.gelu(y, approximate="tanh")
+    return ops.activate(y.clone() if is_hooked(layer) or is_hooked(linear) else y, "gelu")
+
+
 class Attention(nn.Module):
     """Every patch attends to every patch. Hook `scores` or `weights` to see or replace them."""
 
     def __init__(self, w: Weights, scale: float) -> None:
         super().__init__()
         self.scale = scale
-        self.allow_bfloat16 = w.mode == "packed"
+        self.allow_bfloat16 = w.mode == "packed"  # or 16-bit integers, where those are faster
         self.scores = nn.Identity()  # [..., heads, queries, keys]
         self.weights = nn.Identity()  # their softmax
 
@@ -129,6 +139,10 @@ class Attention(nn.Module):
         return mixed.transpose(-3, -2).flatten(-2).to(values.dtype)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        is_plain = q.dtype == torch.float32 and is_untracked(q, k, v)
+        if self.allow_bfloat16 and is_plain and ops.fast_int16(q.device):
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return ops.encoder_attention(q, k, v, self.scale).transpose(1, 2)
         if (self.allow_bfloat16 or q.dtype == torch.bfloat16) and fast_bfloat16(q.device):
             if q.is_cpu and not any(x.requires_grad for x in (q, k, v)):
                 return _attend_by_head(q if self.scale == 1 else q * self.scale, k, v)

@@ -12,9 +12,11 @@ from ailia_kernels.torch_internals import StateDictModule, child_table
 from ailia_loaders.gguf.file import GGUFFile
 from ailia_loaders.hub.sources import resolve_projector
 from ailia_loaders.media import AudioSource, ImageSource, Media, open_audio, open_image
+from ailia_py import progress
 from ailia_py.errors import BrokenFileError, InvalidInputError, StateError, UnsupportedError
 from ailia_py.models import Decoder
 from ailia_py.models.devices import pick_device
+from ailia_py.models.layers import NarrowLinear
 from ailia_py.models.placement import build_on
 from ailia_py.models.weights import Shape, WeightMode, Weights
 
@@ -33,6 +35,7 @@ __all__ = ["ENCODERS", "Projector", "check_loadable", "load_projector"]
 class Preprocessor(Protocol):
     def layout(self, media: Any) -> Sequence[str | int | list[int]]: ...
     def pieces(self, media: Any) -> Iterator[Tensor]: ...
+    def count_pieces(self, media: Any) -> int: ...
 
 
 class Encoder(NamedTuple):
@@ -173,10 +176,14 @@ class Projector(StateDictModule):
         return (piece.to(self.device) for piece in self._preprocessor(media).pieces(media))
 
     def forward(self, media: Media) -> Tensor:
-        pieces = self._preprocessor(media).pieces(media)
+        preprocessor = self._preprocessor(media)
         tower = getattr(self, _TOWER_OF[media.kind])
         place = next(tower.parameters(), self._placement).device
-        return torch.cat([tower(piece.to(place)) for piece in pieces]).to(self.device)
+        count, embeddings = preprocessor.count_pieces(media), []
+        for index, piece in enumerate(preprocessor.pieces(media)):
+            with progress.part(index, count):
+                embeddings.append(tower(piece.to(place)))
+        return torch.cat(embeddings).to(self.device)
 
     def encode(self, media: Media) -> Tensor:
         """The embeddings [tokens, width] of an opened image or sound."""
@@ -218,6 +225,9 @@ class Projector(StateDictModule):
         def build(device: torch.device) -> nn.Module:
             w = replace(self._source.weights, device=device)
             tower = self._encoders[name].tower(w).train(self.training)
+            for layer in tower.modules():
+                if isinstance(layer, NarrowLinear):
+                    layer.allow_int16 = True
             return tower if self._placement.dtype == w.dtype else tower.to(self._placement.dtype)
 
         # Weights made in inference mode could never take part in a backward pass.

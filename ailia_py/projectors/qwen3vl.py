@@ -16,7 +16,7 @@ from ailia_py.models.mrope import grid_ids
 from ailia_py.models.weights import Weights
 from ailia_py.pauses import with_pauses
 
-from .layers import Attention, check_pixels, convolution, layer_norm, to_pixels
+from .layers import Attention, check_pixels, convolution, gelu_of, layer_norm, to_pixels
 from .settings import Settings
 
 __all__ = ["Qwen3VLPreprocessor", "Qwen3VLTower", "deepstack_blocks"]
@@ -53,6 +53,9 @@ class Qwen3VLPreprocessor:
     def layout(self, image: ImageMedia) -> list[str | int | list[int]]:
         columns, rows = self.grid(image.width, image.height)
         return ["<|vision_start|>", grid_ids(rows, columns), "<|vision_end|>"]
+
+    def count_pieces(self, image: ImageMedia) -> int:
+        return 1
 
     def pieces(self, image: ImageMedia) -> Iterator[Tensor]:
         columns, rows = self.grid(image.width, image.height)
@@ -112,7 +115,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         q, k, v = self.attn_qkv(self.ln1(x)).unflatten(-1, (3, self.heads, -1)).unbind(-3)
         x = x + self.attn_out(self.attention(_rotate(q, cos, sin), _rotate(k, cos, sin), v))
-        return x + self.ffn_down(F.gelu(self.ffn_up(self.ln2(x)), approximate="tanh"))
+        return x + self.ffn_down(gelu_of(self.ffn_up, self.ln2(x)))
 
 
 class DeepStackMerger(nn.Module):

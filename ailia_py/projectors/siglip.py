@@ -1,13 +1,12 @@
 """The SigLIP vision tower: a plain transformer over the patches of a square image."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ailia_py.models.weights import Weights
 from ailia_py.pauses import with_pauses
 
-from .layers import Attention, check_pixels, convolution, layer_norm
+from .layers import Attention, check_pixels, convolution, gelu_of, layer_norm
 from .settings import Settings
 
 __all__ = ["Siglip"]
@@ -38,7 +37,7 @@ class Block(nn.Module):
         projections = (self.attn_q, self.attn_k, self.attn_v)
         q, k, v = (project(u).unflatten(-1, (self.heads, -1)) for project in projections)
         x = x + self.attn_out(self.attention(q, k, v))
-        return x + self.ffn_down(F.gelu(self.ffn_up(self.ln2(x)), approximate="tanh"))
+        return x + self.ffn_down(gelu_of(self.ffn_up, self.ln2(x)))
 
 
 class Siglip(nn.Module):

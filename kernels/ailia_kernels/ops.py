@@ -11,6 +11,7 @@
     rope and KV cache write    rotate_and_store
     attention                  cached_attention; rotary_attention with the rope and the write
     recurrent layers           causal_conv, delta_rule
+    image and audio encoders   encoder_linear, encoder_attention, activate
     repacking of weights       tile
     graph capture and replay   capture, captured_shape
 """
@@ -95,6 +96,9 @@ cached_attention = _dispatch(reference.cached_attention)
 rotary_attention = _dispatch(reference.rotary_attention, _rotate_then_attend)
 causal_conv = _dispatch(reference.causal_conv)
 delta_rule = _dispatch(reference.delta_rule)
+encoder_linear = _dispatch(reference.encoder_linear)
+encoder_attention = _dispatch(reference.encoder_attention)
+activate = _dispatch(reference.activate)  # it may overwrite its input
 sample = _dispatch(reference.sample)
 
 
@@ -163,3 +167,8 @@ def fast_bfloat16(device: torch.device) -> bool:
     if device.type != "cpu":
         return device.type == "cuda" and targets.of(device).has_bfloat16
     return _implementation("fast_bfloat16", "cpu")()
+
+
+def fast_int16(device: torch.device) -> bool:
+    """Whether `encoder_linear` and `encoder_attention` beat PyTorch's products on `device`."""
+    return device.type == "cpu" and _implementation("fast_int16", "cpu")()

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .encoders import encoder_attention as encoder_attention
+from .encoders import encoder_linear as encoder_linear
 from .formats import FORMATS, Format
 from .operands import (
     PAGE_TOKENS,

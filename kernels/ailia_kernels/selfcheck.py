@@ -34,7 +34,7 @@ from .torch_internals import tree_leaves, tree_map
 __all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved", "paged"]
 
 EXACT = 1e-4  # float32 throughout
-HALF = 3e-3  # float16 caches
+HALF = 3e-3  # float16 caches, and products in 16-bit integers
 ROUNDED = 2e-2  # activations in 8 bits (CPU) or in bfloat16 (many tokens on CUDA)
 
 _WIDTH, _MLP, _HEADS, _VOCABULARY = 1536, 6144, 8, 262_144
@@ -194,7 +194,7 @@ def _error(found: Tensor, wanted: Tensor) -> float:
 
 def checks(device: torch.device) -> Iterator[Check]:
     """Operands are made as the checks are asked for, so that few exist at one time."""
-    kinds = _products, _adapters, _rows, _heads, _recurrent
+    kinds = _products, _adapters, _rows, _heads, _recurrent, _encoders
     for operation, case, tolerance, arguments in (
         each for cases in kinds for each in cases(Operands(), device)
     ):
@@ -314,6 +314,20 @@ def _recurrent(make: Operands, device: torch.device) -> Cases:
         case, weight = f"{tokens} tokens", make.floats(count * size, taps)
         yield "causal_conv", case, EXACT, (heads.flatten(1), weight, conv, True)
         yield "delta_rule", case, EXACT, (heads, *gates, decay, delta)
+
+
+def _encoders(make: Operands, device: torch.device) -> Cases:
+    """With SigLIP's sizes. Only where they are used: other devices leave all this to PyTorch."""
+    if device.type == "cpu":
+        yield "activate", "GELU", EXACT, (make.floats(_TOKENS[-1], _MLP), "gelu")
+    if not ops.fast_int16(device):
+        return
+    for type in (Type.F16, Type.BF16):
+        operands = make.floats(70, 3072), make.matrix(type, 768, 3072), make.floats(768)
+        yield "encoder_linear", f"{type.name}, 70 tokens", HALF, operands
+    for size in (64, 72):
+        heads = make.floats(3, 1, 630, 4, size)
+        yield "encoder_attention", f"heads of {size}, 630 tokens", HALF, (*heads, size**-0.5)
 
 
 def _replay_error(device: torch.device) -> float:

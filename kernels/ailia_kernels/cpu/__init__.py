@@ -1,5 +1,6 @@
 """The operations on the CPU, as kernels compiled from Python on first use."""
 
+from .encoders import activate, encoder_attention, encoder_linear, fast_int16
 from .experts import mix_experts, route
 from .graph import capture
 from .heads import cached_attention, rotate_and_store
@@ -10,6 +11,7 @@ from .recurrence import causal_conv, delta_rule
 from .rows import add_norm, lookup, rms_norm, tile
 
 __all__ = [
+    "activate",
     "add_low_rank",
     "add_norm",
     "apply_gate",
@@ -18,7 +20,10 @@ __all__ = [
     "capture",
     "causal_conv",
     "delta_rule",
+    "encoder_attention",
+    "encoder_linear",
     "fast_bfloat16",
+    "fast_int16",
     "gate_values",
     "gated_project",
     "lookup",

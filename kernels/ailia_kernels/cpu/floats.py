@@ -69,12 +69,12 @@ def normalize(
 
 @Kernel
 def gate(
-    k: Builder, gates: Pointer, values: Pointer, vectors: Value, *, activation: Activation
+    k: Builder, gates: Pointer, values: Pointer | None, vectors: Value, *, activation: Activation
 ) -> None:
-    """gates = activation(gates) * values. Each activation is x * sigmoid(something)."""
+    """gates = activation(gates) * values, if any. Each activation is x * sigmoid(something)."""
     for i in k.loop(*k.share(vectors)):
         x = inner = gates.load(i * LANES)
-        up = values.load(i * LANES)
+        up = k.constant(1, F32) if values is None else values.load(i * LANES)
         if activation == "clamped_swiglu":
             x, up = x.minimum(SWIGLU_LIMIT), up.minimum(SWIGLU_LIMIT).maximum(-SWIGLU_LIMIT) + 1
             inner = x * SWIGLU_SLOPE
