@@ -14,6 +14,7 @@ from ailia_py.engine import Reply, Sampling
 from ailia_py.errors import InvalidInputError, ReplyParseError
 
 from .file_sampling import with_file_sampling
+from .media_progress import showing_media_progress
 from .options import ModelOptions
 from .settings import AnswerSchema, Settings
 from .terminal import console, note, printable
@@ -126,13 +127,14 @@ class Conversation:
             constraint = engine.chat.constraint(prompt, response_format=answer_format)
 
         started = time.perf_counter()
-        reply = engine.reply(
-            prompt,
-            sampling,
-            max_tokens=settings.max_tokens,
-            stop=settings.stop,
-            constraint=constraint,
-        )
+        with showing_media_progress():
+            reply = engine.reply(
+                prompt,
+                sampling,
+                max_tokens=settings.max_tokens,
+                stop=settings.stop,
+                constraint=constraint,
+            )
         encoded, arrivals = time.perf_counter(), []
         try:
             if dropped > self.dropped:

@@ -54,6 +54,19 @@ def test_images_go_before_the_text_and_audio_after(cli, saying, asked, tmp_path)
     assert asked == [[("user", "image", "image", "What?", "audio")]]
 
 
+@pytest.mark.parametrize("terminal", [False, True])
+def test_only_a_terminal_sees_the_encoders_progress(cli, saying, monkeypatch, terminal):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # which does not make a terminal of a file
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    tiny = tiny_gemma4()
+    options = "--mmproj", tiny.mmproj(), "--image-tokens", 4
+    outcome = cli(*saying("Ok", tiny=tiny), *options, "--image", SHAPES, "What?")
+    assert outcome.out == "Ok\n"
+    assert ("Encoding media" in outcome.err) == ("100%" in outcome.err) == terminal
+    assert "Encoding media" not in cli(*saying("Ok", tiny=tiny), *options, "Hi").err
+
+
 def test_bad_input_is_reported_before_the_model_loads(cli):
     assert "gone.png" in cli("run", "-m", "absent.gguf", "--image", "gone.png", "Hi").complaint
     assert "gone.wav" in cli("run", "-m", "absent.gguf", "--audio", "gone.wav", "Hi").complaint
