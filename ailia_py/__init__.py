@@ -93,7 +93,7 @@ __all__ = sorted(_MODULE_OF)
 # needs that very core. It reads this setting once, when PyTorch loads it.
 _ON_X86_LINUX = sys.platform == "linux" and os.uname().machine == "x86_64"
 if _ON_X86_LINUX and "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "4000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 keep_old_paths(
     __name__,

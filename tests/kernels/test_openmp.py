@@ -89,7 +89,7 @@ def test_arm_s_workers_yield_while_they_wait():
 @pytest.mark.skipif(sys.platform != "linux" or os.uname().machine != "x86_64", reason="x86 Linux")
 @pytest.mark.parametrize(
     ("given", "spins"),
-    [({}, "4000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
+    [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
 )
 def test_openmp_s_spinning_is_shortened_unless_the_user_chose(given, spins):
     environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
