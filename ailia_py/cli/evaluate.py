@@ -103,7 +103,13 @@ def command(
             path.touch()
         with using_threads(thread_count(options.threads)):
             result = evaluate(
-                model, content, reference, n_ctx=n_ctx, windows=chunks, track=progress
+                model,
+                content,
+                reference,
+                n_ctx=n_ctx,
+                windows=chunks,
+                track=progress,
+                cache_type=options.cache_type,
             )
         report = json.dumps(names | result.to_json(), indent=2)
         if json_file in partials:

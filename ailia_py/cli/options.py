@@ -161,6 +161,10 @@ class ModelOptions:
         bool,
         _model("--lookup/--no-lookup", help="Draft what repeats earlier text or a grammar forces."),
     ] = True
+    cache_type: Annotated[
+        Literal["auto", "q8"],
+        _model(help="q8 halves the KV cache, and speeds up long contexts. On the CPU only."),
+    ] = "auto"
     given: frozenset[str] = frozenset()  # no option: the fields that the command line has set
 
     def sampling(self) -> "Sampling":
@@ -227,6 +231,7 @@ class ModelOptions:
             chat_template=template,
             cache_memory=self.cache_memory,
             lookup=self.lookup,
+            cache_type=self.cache_type,
         )
         if self.draft is not None:
             engine.load_draft_model(self.draft, self.n_draft)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -11,6 +12,7 @@ from ailia_loaders.tokenizer import Tokenizer
 from ailia_py.chat import Message, Tool
 from ailia_py.compat.runtime import Capabilities, ModelSettings, TokenStream, prompt_text
 from ailia_py.engine import Engine, Reply, Sampling
+from ailia_py.engine.cache import CacheType
 from ailia_py.errors import StateError
 from ailia_py.models import read_model
 from ailia_py.models.weights import Weights
@@ -28,6 +30,7 @@ class EngineRuntime:
             n_ctx=settings.n_ctx,
             threads=settings.threads,
             chat_template=settings.chat_template,
+            cache_type=cast(CacheType, settings.cache_type),  # the engine checks it
         )
         self.n_ctx = self.engine.n_ctx
         self._device_chosen = settings.device is not None

@@ -16,6 +16,7 @@ from ailia_py.compat.status import AiliaLLMError, Status, reported
 
 if TYPE_CHECKING:
     from ailia_py.engine import Engine
+    from ailia_py.engine.cache import CacheType
     from ailia_py.engine.speculation import Assistant
     from ailia_py.models import Decoder
     from ailia_py.models.weights import WeightMode
@@ -94,15 +95,17 @@ class AiliaLLM:
         *,
         weights: WeightMode = "packed",
         chat_template: str | None = None,
+        cache_type: CacheType | None = None,
     ) -> None:
         """Open the GGUF file `model_path`, in place of any model, projector and assistant.
 
         `n_ctx` is the context in tokens; 0 is the model's own. `weights` is "packed", "float32" or
-        "bfloat16". `chat_template` is Jinja source that replaces the file's own.
+        "bfloat16". `chat_template` is Jinja source that replaces the file's own. `cache_type` is
+        "auto", or "q8" for an 8-bit KV cache; None takes $AILIA_PY_CACHE_TYPE, if that is set.
         """
         n_ctx = whole(n_ctx)
         with self._call(lasting=True) as session:
-            session.open_model(model_path, n_ctx, weights, chat_template)
+            session.open_model(model_path, n_ctx, weights, chat_template, cache_type)
 
     def open_mtp_model(self, model_path: FilePath, n_draft: int) -> None:
         """Before a prompt: let the assistant at `model_path` draft `n_draft` tokens a step."""

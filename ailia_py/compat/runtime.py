@@ -26,6 +26,7 @@ class ModelSettings(NamedTuple):
     threads: int
     weights: "WeightMode"
     chat_template: str | None
+    cache_type: str = "auto"
 
 
 class Capabilities(NamedTuple):

@@ -21,7 +21,7 @@ from ailia_py.compat.message_structs import StructMessage, messages_from_structs
 from ailia_py.compat.runtime import Capabilities, ModelSettings, Runtime, TokenStream, open_runtime
 from ailia_py.compat.scripting.call_log import NO_HANDLE, CallLog, intercept, is_heard
 from ailia_py.compat.scripting.calls import Call
-from ailia_py.compat.scripting.harness import current, read_variables
+from ailia_py.compat.scripting.harness import current, read_variables, variable
 from ailia_py.compat.status import AiliaLLMError, Status, detail_of, status_of
 from ailia_py.engine import Sampling
 from ailia_py.engine.locks import FairLock
@@ -37,6 +37,7 @@ from ailia_py.errors import (
 if TYPE_CHECKING:
     from ailia_py.compat.scripting.model_map import FileKind
     from ailia_py.engine import Engine
+    from ailia_py.engine.cache import CacheType
     from ailia_py.models.weights import WeightMode
     from ailia_py.projectors import Projector
 
@@ -163,15 +164,17 @@ class Session:
         n_ctx: int,
         weights: WeightMode = "packed",
         chat_template: str | None = None,
+        cache_type: CacheType | None = None,
     ) -> None:
         """Open the GGUF file `path`, with `n_ctx` tokens of context. A failure changes nothing.
 
-        `weights` and `chat_template` are as for `AiliaLLM.open`.
+        `weights`, `chat_template` and `cache_type` are as for `AiliaLLM.open`.
         """
         with self.calls.making("OpenModelFile", path=path, n_ctx=n_ctx) as call:
             file = _file_for(call, "model")
+            cached_as = cache_type or variable("AILIA_PY_CACHE_TYPE") or "auto"
             settings = ModelSettings(
-                file, n_ctx, self._device, self._threads, weights, chat_template
+                file, n_ctx, self._device, self._threads, weights, chat_template, cached_as
             )
             is_scripted = current().script is not None
             runtime = (_open_scripted if is_scripted else self._opener)(settings)

@@ -20,6 +20,7 @@ from ailia_py.models.qwen35 import Qwen35
 from ailia_py.models.qwen35_assistant import Qwen35Assistant
 from ailia_py.projectors import Projector
 
+from .cache import CacheType
 from .drafting import DraftModel, Guesser, may_guess
 from .generation import Generation
 from .locks import device_lock
@@ -48,6 +49,8 @@ class Engine:
     `reuse_exact`: let an exact model reuse prefixes while it has no hook. A hook that does nothing
     may then change the last bits.
     `lookup`: draft the tokens that repeat earlier text or that a grammar forces. It may be changed.
+    `cache_type`: "q8" rounds keys and values to 8 bits, on the CPU. "auto" holds them in float16
+    with packed weights, and otherwise in the weights' type.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Engine:
         cache_memory: int | str | None = None,
         reuse_exact: bool = False,
         lookup: bool = True,
+        cache_type: CacheType = "auto",
     ) -> None:
         if threads < 0 or chunk < 1:
             raise InvalidInputError("threads must not be negative, and chunk must be positive")
@@ -71,7 +75,7 @@ class Engine:
         self.chat = ChatFormat(model.tokenizer, chat_template)
         self.threads = thread_count(threads)
         self.parallel = parallel
-        self._scheduler = Scheduler(model, n_ctx, parallel, chunk, cache_memory)
+        self._scheduler = Scheduler(model, n_ctx, parallel, chunk, cache_memory, cache_type)
         self._scheduler.reuse_exact = reuse_exact
         self._scheduler.drafter = self._guesser = Guesser(lookup)
         self._media = MediaEncoder(prompts=parallel)
@@ -294,6 +298,10 @@ class Engine:
     def cache_memory(self) -> int:
         """The KV cache's budget, in bytes."""
         return self._scheduler.cache.budget
+
+    @property
+    def cache_type(self) -> CacheType:
+        return self._scheduler.cache.cache_type
 
     @property
     def cache_used(self) -> int:

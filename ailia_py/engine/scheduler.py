@@ -12,7 +12,7 @@ from ailia_py.models import Decoder
 
 from .adapters import NamedAdapters
 from .batch_sampling import shortlist_with
-from .cache import PagedCache
+from .cache import CacheType, PagedCache
 from .cache.budget import parse_size
 from .drafting import Decoding, Proposer, Turn
 from .generation import Generation
@@ -37,12 +37,15 @@ class Scheduler:
         slots: int,
         chunk: int,
         cache_memory: int | str | None = None,
+        cache_type: CacheType = "auto",
     ) -> None:
         self.model, self.chunk = model, chunk
         self.reuse_exact = False  # see `Engine`
         self.adapters = NamedAdapters(model)
         memory = None if cache_memory is None else parse_size(cache_memory)
-        self._new_cache = partial(PagedCache, model, n_ctx, slots, memory=memory)
+        self._new_cache = partial(
+            PagedCache, model, n_ctx, slots, memory=memory, cache_type=cache_type
+        )
         self.planner, self.drafter = Planner(model, chunk), Proposer()
         self._start_afresh()
         if memory is not None and memory < (least := self.cache.needed(1)):

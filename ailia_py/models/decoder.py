@@ -223,7 +223,7 @@ class Decoder(BlockStack):
             raise InvalidInputError(f"a step's places, positions and rows must all be [{count}]")
         needed = self._states_of(layout)
         shapes = {i: s[:2] if isinstance(s, KeysAndValues) else s for i, s in needed.items()}
-        given: dict[int, object] = {i: c.keys.shape[1::2] for i, c in step.cache.items()}
+        given: dict[int, object] = {i: c.shape[1::2] for i, c in step.cache.items()}
         if step.recurrent is not None:
             given |= {
                 i: RecurrentState(rows.shape[1:]) for i, rows in step.recurrent.states.items()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ailia_py.engine import KVCache
+from ailia_py.engine.cache import CacheType
 from ailia_py.errors import BrokenFileError, InvalidInputError
 from ailia_py.models import Decoder
 
@@ -70,12 +71,14 @@ def evaluate(
     n_ctx: int = 0,
     windows: int | None = None,
     track: Callable[[Sequence[Tensor]], Iterable[Tensor]] = iter,
+    cache_type: CacheType = "auto",
 ) -> Evaluation:
     """Score the second half of each whole window of `n_ctx` tokens, the first `windows` only.
 
     `text` is what `model` is scored on, and `against` a second model to compare it with.
     `n_ctx` 0 is 512, or the model's context if that is less. `track` wraps the loop over the
-    windows, as `rich.progress.track` or `tqdm` do.
+    windows, as `rich.progress.track` or `tqdm` do. `cache_type` is as for `Engine`, and is that of
+    `model` alone.
     """
     models = [model] if against is None else [model, against]
     if against is not None:
@@ -84,7 +87,7 @@ def evaluate(
     by_layer = len(models) == 2 and len({(len(m.blk), m.config.width) for m in models}) == 1
     tally = _Tally(models)
     for window in track(ids.unbind()):
-        for targets, outputs in _run_window(models, window, by_layer):
+        for targets, outputs in _run_window(models, window, by_layer, cache_type):
             tally.add(targets, outputs)
             outputs.clear()  # or these logits would live on beside the next
     return tally.result(ids.shape[1], len(ids))
@@ -137,10 +140,11 @@ class _Output(NamedTuple):
 
 
 def _run_window(
-    models: Sequence[Decoder], window: Tensor, by_layer: bool
+    models: Sequence[Decoder], window: Tensor, by_layer: bool, cache_type: CacheType
 ) -> Iterator[tuple[Tensor, list[_Output]]]:
     """For each step of the second half, the tokens that follow and each model's output."""
-    half, caches = len(window) // 2, [KVCache(model, len(window)) for model in models]
+    half, caches = len(window) // 2, [KVCache(models[0], len(window), cache_type=cache_type)]
+    caches += [KVCache(model, len(window)) for model in models[1:]]
     for model, cache in zip(models, caches, strict=True):
         for ids in window[:half].split(_MOST_STEP_TOKENS):
             model(ids[None], cache.step(len(ids), last_only=True))

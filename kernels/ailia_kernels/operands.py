@@ -13,6 +13,7 @@ from .formats import FORMATS, Format
 
 TILE_ROWS = 16
 PAGE_TOKENS = 64
+Q8_SCALE_BYTES = 4  # after the codes of each row of an 8-bit cache; see `q8_rows.py`
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,15 +162,27 @@ class Rotation(NamedTuple):
     interleaved: bool = False
 
 
+def row_length(dtype: torch.dtype, head_size: int) -> int:
+    """The elements that a head takes in a cache of `dtype`. One of integers ends with its scale."""
+    return head_size + (0 if dtype.is_floating_point else Q8_SCALE_BYTES // dtype.itemsize)
+
+
+def _head_size(rows: Tensor) -> int:
+    return rows.shape[-1] - row_length(rows.dtype, 0)
+
+
 class LayerCache(NamedTuple):
-    """One layer's KV cache, with the rows of each slot in one piece."""
+    """One layer's KV cache, with the rows of each slot in one piece.
+
+    Here and in `LayerPages`, tensors of uint8 hold the rows of `q8_rows.pack`.
+    """
 
     keys: Tensor  # [slots, key heads, capacity, head size]; unwritten rows hold garbage
     values: Tensor
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.keys.shape
+        return *self.keys.shape[:3], _head_size(self.keys)
 
     @property
     def block_table(self) -> None:
@@ -193,8 +206,8 @@ class LayerPages:
     @property
     def shape(self) -> tuple[int, ...]:
         """What it would be in one piece."""
-        (slots, pages), (_, key_heads, _, size) = self.block_table.shape, self.keys.shape
-        return slots, key_heads, pages * PAGE_TOKENS, size
+        slots, pages = self.block_table.shape
+        return slots, self.keys.shape[1], pages * PAGE_TOKENS, _head_size(self.keys)
 
     def page(self, distance: int) -> tuple[Tensor, ...]:
         """Views of this layer's keys and values there: [key heads, PAGE_TOKENS, head size]."""

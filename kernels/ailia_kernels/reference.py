@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import q8_rows
 from .encoders import encoder_attention as encoder_attention
 from .encoders import encoder_linear as encoder_linear
 from .formats import FORMATS, Format
@@ -278,6 +279,8 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 def store(keys: Tensor, values: Tensor, cache: LayerKV, places: SlotMapping) -> None:
     """Write keys and values [tokens, key heads, head size] to their rows of the cache."""
+    if cache.keys.dtype == torch.uint8:
+        keys, values = q8_rows.pack(keys), q8_rows.pack(values)
     if isinstance(cache, LayerCache):
         cache.keys[places.slots, :, places.positions] = keys.to(cache.keys.dtype)
         cache.values[places.slots, :, places.positions] = values.to(cache.values.dtype)
@@ -293,7 +296,12 @@ def store(keys: Tensor, values: Tensor, cache: LayerKV, places: SlotMapping) -> 
 
 
 def gather(cache: LayerKV, slot: int, rows: slice) -> list[Tensor]:
-    """A slot's keys and values: [key heads, rows, head size]."""
+    """A slot's keys and values, as floats: [key heads, rows, head size]."""
+    parts = _stored_rows(cache, slot, rows)
+    return list(map(q8_rows.unpack, parts)) if cache.keys.dtype == torch.uint8 else parts
+
+
+def _stored_rows(cache: LayerKV, slot: int, rows: slice) -> list[Tensor]:
     if isinstance(cache, LayerCache):
         return [part[slot, :, rows] for part in cache]
     first, skipped = divmod(rows.start, PAGE_TOKENS)

@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from . import ops, reference
+from . import ops, q8_rows, reference
 from .formats import FORMATS
 from .operands import (
     PAGE_TOKENS,
@@ -34,7 +34,7 @@ from .torch_internals import tree_leaves, tree_map
 __all__ = ["Check", "Operands", "checks", "compare", "last_places", "moved", "paged"]
 
 EXACT = 1e-4  # float32 throughout
-HALF = 3e-3  # float16 caches, and products in 16-bit integers
+HALF = 3e-3  # float16 and 8-bit caches, and products in 16-bit integers
 ROUNDED = 2e-2  # activations in 8 bits (CPU) or in bfloat16 (many tokens on CUDA)
 
 _WIDTH, _MLP, _HEADS, _VOCABULARY = 1536, 6144, 8, 262_144
@@ -155,7 +155,8 @@ def moved(operands: Any, device: torch.device) -> Any:
 def paged(cache: LayerCache) -> LayerPages:
     """The same keys and values, in pages."""
     both = torch.stack(list(cache), 1)
-    both = torch.nn.functional.pad(both, (0, 0, 0, -both.shape[3] % PAGE_TOKENS), value=torch.nan)
+    nan = torch.nan if both.is_floating_point() else 255  # which makes a scale NaN
+    both = torch.nn.functional.pad(both, (0, 0, 0, -both.shape[3] % PAGE_TOKENS), value=nan)
     pieces = [piece for slot in both for piece in slot.split(PAGE_TOKENS, 2)]
     zero = both.new_zeros(pieces[0].shape)
     copies = [zero, *(piece.clone(memory_format=torch.contiguous_format) for piece in pieces)]
@@ -176,9 +177,9 @@ def compare(
     for cache, true_cache in zip(ours, truth, strict=True):
         if isinstance(cache, LayerKV):
             slots, _, capacity, _ = true_cache.shape
-            rows = [reference.gather(cache, slot, slice(0, capacity)) for slot in range(slots)]
-            found += [torch.stack(part).nan_to_num() for part in zip(*rows, strict=True)]
-            wanted += [part.nan_to_num() for part in true_cache]
+            for results, each in ((found, cache), (wanted, true_cache)):
+                rows = [reference.gather(each, slot, slice(0, capacity)) for slot in range(slots)]
+                results += [torch.stack(part).nan_to_num() for part in zip(*rows, strict=True)]
         elif isinstance(cache, StateRows):
             found.append(cache.states[UNREAD_ROW + 1 :])
             wanted.append(true_cache.states[UNREAD_ROW + 1 :])
@@ -293,6 +294,10 @@ def _heads(make: Operands, device: torch.device) -> Cases:
             scoring = Scoring(size**-0.5, window)
             yield "cached_attention", case, HALF, (heads[0], cache, places, scoring)
             yield "rotary_attention", case, HALF, (heads, norms, rotation, cache, places, scoring)
+            if device.type == "cpu" and counts[1]:
+                q8 = LayerCache(*map(q8_rows.pack, cache))
+                arguments = heads, norms, rotation, q8, places, scoring
+                yield "rotary_attention", f"{case}, q8 cache", HALF, arguments
 
 
 def _recurrent(make: Operands, device: torch.device) -> Cases:

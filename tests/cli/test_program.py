@@ -93,15 +93,16 @@ def test_options_survive_pickling_and_reach_the_engine(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["run", "serve", "batch"])
-def test_the_cache_budget_reaches_the_engine(cli, command, tmp_path, monkeypatch):
-    def refuse(self, model, cache_memory, **options):
-        raise InvalidInputError(f"got {cache_memory}")
+def test_the_cache_options_reach_the_engine(cli, command, tmp_path, monkeypatch):
+    def refuse(self, model, cache_memory, cache_type, **options):
+        raise InvalidInputError(f"got {cache_memory} of {cache_type}")
 
     monkeypatch.setattr(Engine, "__init__", refuse)
     (tmp_path / "in").write_text("{}")
     own = {"run": ["Hi"], "serve": ["--port", 0], "batch": [tmp_path / "in", tmp_path / "out"]}
-    outcome = cli(command, "-m", tiny_llama().gguf(), "--cache-memory", "3MiB", *own[command])
-    assert "got 3MiB" in outcome.complaint
+    flags = "--cache-memory", "3MiB", "--cache-type", "q8"
+    outcome = cli(command, "-m", tiny_llama().gguf(), *flags, *own[command])
+    assert "got 3MiB of q8" in outcome.complaint
 
 
 def test_an_alias_names_the_served_model(cli, monkeypatch):

@@ -28,6 +28,7 @@ __all__ = [
     "read_variables",
     "stamp_of",
     "using",
+    "variable",
 ]
 
 SCRIPT, TRACE, MODEL_MAP = "AILIA_PY_SCRIPT", "AILIA_PY_TRACE", "AILIA_PY_MODEL_MAP"
@@ -74,7 +75,7 @@ def read_variables(look_at_script: bool = False) -> None:
     with _lock:
         if _state.chosen:
             return
-        values = tuple(map(_variable, (SCRIPT, TRACE, MODEL_MAP)))
+        values = tuple(map(variable, (SCRIPT, TRACE, MODEL_MAP)))
         if values != _state.values:
             path = _path(values[0]) if values[0] else None
         elif look_at_script and stamp_of(_state.script_path) not in (None, _state.script_stamp):
@@ -88,7 +89,7 @@ def read_variables(look_at_script: bool = False) -> None:
         _state.values, _state.script_path, _state.script_stamp = values, path, stamp
 
 
-def _variable(name: str) -> str:
+def variable(name: str) -> str:
     """`os.environ` is a copy, which misses the `setenv` of a C host's test."""
     if sys.platform == "win32":
         value = ctypes.create_unicode_buffer(_LONGEST_VARIABLE)

@@ -2,6 +2,6 @@
 
 from .kv_cache import KVCache
 from .paged import PagedCache
-from .slots import SlotCache
+from .slots import CacheType, SlotCache
 
-__all__ = ["KVCache", "PagedCache", "SlotCache"]
+__all__ = ["CacheType", "KVCache", "PagedCache", "SlotCache"]

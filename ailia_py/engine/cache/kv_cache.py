@@ -3,11 +3,12 @@
 import torch
 
 from ailia_kernels import LayerCache
+from ailia_kernels.operands import row_length
 from ailia_py.errors import InvalidInputError
 from ailia_py.models import Decoder, Step
 from ailia_py.models.step import FIRST_CAPACITY
 
-from .slots import SlotCache
+from .slots import CacheType, SlotCache
 
 __all__ = ["KVCache"]
 
@@ -22,12 +23,15 @@ class KVCache(SlotCache):
 
     A slot is one page that is never evicted, so `layers[i].keys` is a tensor to read and edit.
     Lower one of `lengths` to forget the end of a sequence; recurrent layers can go back one step.
+    `cache_type` is as for `Engine`. With "q8" those tensors are bytes: see `ailia_kernels.q8_rows`.
     """
 
     layers: dict[int, LayerCache]
 
-    def __init__(self, model: Decoder, n_ctx: int = 0, slots: int = 1) -> None:
-        super().__init__(model, n_ctx, slots)
+    def __init__(
+        self, model: Decoder, n_ctx: int = 0, slots: int = 1, *, cache_type: CacheType = "auto"
+    ) -> None:
+        super().__init__(model, n_ctx, slots, cache_type=cache_type)
         self.layers, self.capacity = {}, 0
 
     def reserve(self, length: int) -> None:
@@ -41,7 +45,8 @@ class KVCache(SlotCache):
         capacity = min(capacity, self.n_ctx)
         grown = {}
         for index, layer in self.attention.items():
-            shape = (len(self.lengths), layer.key_heads, capacity, layer.head_size)
+            row = row_length(self.dtype, layer.head_size)
+            shape = (len(self.lengths), layer.key_heads, capacity, row)
             device = self.devices[index]
             parts = [torch.empty(shape, dtype=self.dtype, device=device) for _ in range(2)]
             for new, old in zip(parts, self.layers.get(index, ()), strict=False):

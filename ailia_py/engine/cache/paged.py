@@ -16,7 +16,7 @@ from .budget import budget_across
 from .pages import PageGroup, page_groups, pages_for
 from .prefixes import Block, Prefix, PrefixTree
 from .recurrent import state_bytes
-from .slots import SlotCache, cache_dtype, devices_of, states_of
+from .slots import CacheType, SlotCache, cache_dtype, devices_of, states_of
 
 __all__ = ["PagedCache"]
 
@@ -45,10 +45,11 @@ class PagedCache(SlotCache):
         memory: int | None = None,
         assistant: Sequence[LayerState] = (),
         drafts: int = 0,
+        cache_type: CacheType = "auto",
     ) -> None:
         states = states_of(model, assistant)
         devices = devices_of(model, states)
-        self.groups = page_groups(states, cache_dtype(model), devices)
+        self.groups = page_groups(states, cache_dtype(model, cache_type), devices)
         self._block_bytes = sum(group.page_bytes for group in self.groups)
         one_state = state_bytes(states, devices)
         state_size = one_state.total()
@@ -63,7 +64,7 @@ class PagedCache(SlotCache):
             rows = self.budget // (2 * state_size)
             drafts = min(drafts, max(0, rows - 2))
             slots = min(slots, max(1, rows // (2 + drafts)))
-        super().__init__(model, n_ctx, slots, assistant, drafts)
+        super().__init__(model, n_ctx, slots, assistant, drafts, cache_type)
 
         # With each group's page zero.
         self._fixed = self._block_bytes + sum(rows.nbytes for rows in self.recurrent.rows)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ailia_kernels import PAGE_TOKENS, LayerPages
+from ailia_kernels.operands import row_length
 from ailia_py.models.state import KeysAndValues, LayerState
 
 __all__ = ["Page", "PageGroup", "page_groups", "pages_for"]
@@ -33,7 +34,8 @@ class PageGroup:
         self.window, self.device = next(iter(layers.values())).window, device
         self._layers = layers
         self._sizes = [
-            2 * each.key_heads * PAGE_TOKENS * each.head_size for each in layers.values()
+            2 * each.key_heads * PAGE_TOKENS * row_length(dtype, each.head_size)
+            for each in layers.values()
         ]
         self._zero = torch.zeros(sum(self._sizes), dtype=dtype, device=device)
         self.page_bytes = self._zero.nbytes
@@ -44,7 +46,7 @@ class PageGroup:
         for (index, layer), part in zip(
             self._layers.items(), self._zero.split(self._sizes), strict=True
         ):
-            keys, values = part.view(2, 1, layer.key_heads, PAGE_TOKENS, layer.head_size)
+            keys, values = part.view(2, 1, layer.key_heads, PAGE_TOKENS, -1)
             views[index] = LayerPages(keys, values, block_table, self.allocated)
         return views
 

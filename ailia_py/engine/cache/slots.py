@@ -1,13 +1,13 @@
 """What a step needs of any cache."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from ailia_kernels import LayerKV, SlotMapping
-from ailia_py.errors import ContextFullError, InvalidInputError
+from ailia_py.errors import ContextFullError, InvalidInputError, UnsupportedError
 from ailia_py.models import Decoder, Step
 from ailia_py.models.devices import check_supported
 from ailia_py.models.mrope import SequencePositions
@@ -15,9 +15,10 @@ from ailia_py.models.state import KeysAndValues, LayerState, RecurrentRows
 
 from .recurrent import UNREAD_ROW, ZERO_ROW, RecurrentStates
 
-__all__ = ["SlotCache", "cache_dtype", "devices_of", "states_of"]
+__all__ = ["CacheType", "SlotCache", "cache_dtype", "devices_of", "states_of"]
 
 Layer = TypeVar("Layer")
+CacheType: TypeAlias = Literal["auto", "q8"]
 
 
 def states_of(model: Decoder, assistant: Sequence[LayerState]) -> dict[int, LayerState]:
@@ -36,7 +37,19 @@ def _part(layers: Mapping[int, Layer], assistant: bool) -> dict[int, Layer]:
     return {max(i, ~i): layer for i, layer in layers.items() if (i < 0) == assistant}
 
 
-def cache_dtype(model: Decoder) -> torch.dtype:
+def cache_dtype(model: Decoder, cache_type: CacheType = "auto") -> torch.dtype:
+    """Of the tensors that hold keys and values. The rows of "q8" are bytes."""
+    if cache_type == "q8":
+        if model.exact:
+            raise InvalidInputError("an exact model rounds nothing, so it cannot have a q8 cache")
+        if any(device.type != "cpu" for device in model.devices):
+            raise UnsupportedError(
+                "the q8 cache has kernels only for the CPU, and this model is on a GPU; "
+                "choose the CPU (--device cpu), or leave cache_type (--cache-type) at auto"
+            )
+        return torch.uint8
+    if cache_type != "auto":
+        raise InvalidInputError(f"cache_type must be auto or q8, not {cache_type!r:.40}")
     narrow = model.weight_mode == "packed" and model.dtype == torch.float32 and not model.exact
     return torch.float16 if narrow else model.dtype
 
@@ -57,6 +70,7 @@ class SlotCache:
         slots: int,
         assistant: Sequence[LayerState] = (),
         drafts: int = 0,
+        cache_type: CacheType = "auto",
     ) -> None:
         if n_ctx < 0 or slots < 1:
             raise InvalidInputError("n_ctx must not be negative, and there must be a slot")
@@ -65,7 +79,7 @@ class SlotCache:
         self.adapters = [0] * slots  # the number of each sequence's own, or 0 for none
         self.device = model.device  # of a step's table
         self.is_split = len(model.devices) > 1
-        self.dtype = cache_dtype(model)
+        self.cache_type, self.dtype = cache_type, cache_dtype(model, cache_type)
         self._layout, states = model.layout(), states_of(model, assistant)
         self.attention = {i: s for i, s in states.items() if isinstance(s, KeysAndValues)}
         self.devices = devices_of(model, states)

@@ -68,7 +68,8 @@ class DraftModel:
         budget, both = _sizes(make(assistant=list(self.model.layer_states().values())))
         target = make(memory=budget * _sizes(make())[1] // both)
         n_ctx, slots = min(target.n_ctx, self.model.config.context_length), len(target.lengths)
-        self._cache = PagedCache(self.model, n_ctx, slots, max(1, budget - target.budget))
+        rest = max(1, budget - target.budget)
+        self._cache = PagedCache(self.model, n_ctx, slots, rest, cache_type=target.cache_type)
         self._runner, self._chunk, self._followed = Runner(self.model, self._cache), chunk, {}
         return target
 

@@ -6,10 +6,15 @@ weights. `merge_splits` rescales them to one softmax.
 
 from typing import NamedTuple
 
+import torch
+
+from ..operands import row_length
+from . import q8_attention
 from .floats import exp, tanh
 from .kv_cache import cache_offset
 from .language import F32, I64, LANES, Builder, Pointer, Value, Variable
 from .launch import Kernel
+from .q8_rows import hadamard
 
 PARTIAL_EXTRA = LANES  # floats after a head's values: the highest score, the sum, padding
 _BLOCK = 64  # positions scored before their values are mixed; no block crosses a page
@@ -36,21 +41,26 @@ def _score(
     group: int,
     size: int,
 ) -> None:
-    """scores[head, position], for several positions at a time so that a query is loaded once."""
+    """scores[head, position], for as many heads and positions at a time as registers hold."""
     span = 4 if 4 * group <= k.isa.registers else 2
+    together = k.isa.registers // span
     for first in k.loop(0, count, span):
         rows = [(first + p).minimum(count - 1) * size for p in range(span)]
-        sums = [[Variable(k.zeros()) for _ in rows] for _ in range(group)]
-        for i in k.loop(0, size, 2 * LANES):
-            for row in rows:
-                values.prefetch(row + i)
-                next_keys.prefetch(row + i)
-            for part in (i, i + LANES):
-                for head, totals in enumerate(sums):
-                    for row, total in zip(rows, totals, strict=True):
-                        total.value += queries.load(head * size + part) * keys.load(row + part)
-        for head, totals in enumerate(sums):
-            scores.store(head * _BLOCK + first, _sums([total.value for total in totals]))
+        for start in range(0, group, together):
+            heads = range(start, min(start + together, group))
+            sums = [[Variable(k.zeros()) for _ in rows] for _ in heads]
+            for i in k.loop(0, size, 2 * LANES):
+                for row in rows:
+                    if 0 in heads:
+                        values.prefetch(row + i)
+                    if group - 1 in heads:
+                        next_keys.prefetch(row + i)
+                for part in (i, i + LANES):
+                    for head, totals in zip(heads, sums, strict=True):
+                        for row, total in zip(rows, totals, strict=True):
+                            total.value += queries.load(head * size + part) * keys.load(row + part)
+            for head, totals in zip(heads, sums, strict=True):
+                scores.store(head * _BLOCK + first, _sums([total.value for total in totals]))
 
 
 def _sums(vectors: list[Value]) -> Value:
@@ -94,11 +104,16 @@ def _mix(
     weights: Pointer,
     decay: Pointer,
     values: Pointer,
-    partial: Pointer,
+    heads: list[Pointer],
     count: Value,
-    group: int,
     size: int,
 ) -> None:
+    """Add the weighted values to the partial sum of each of `heads`."""
+    group = len(heads)
+    if group > (most := k.isa.registers):
+        _mix(k, weights, decay, values, heads[:most], count, size)
+        _mix(k, weights + most * _BLOCK, decay + most, values, heads[most:], count, size)
+        return
     span = max(
         n
         for n in (1, 2, 4, 8)
@@ -106,7 +121,6 @@ def _mix(
     )
     for i in k.loop(0, size, span * LANES):
         columns = [i + part * LANES for part in range(span)]
-        heads = [partial + head * (size + PARTIAL_EXTRA) for head in range(group)]
         sums = [[Variable(out.load(c) * decay[h]) for c in columns] for h, out in enumerate(heads)]
         for position in k.loop(0, count):
             for head, totals in enumerate(sums):
@@ -142,7 +156,12 @@ def attend_splits(
     group: int,
     size: int,
 ) -> None:
-    """`together` tokens in a row take each block in turn, so that it is read from memory once."""
+    """`together` tokens in a row take each block in turn, so that it is read from memory once.
+
+    With an 8-bit cache, `queries` are from `q8_rows.pack_heads`, and the results are still turned.
+    """
+    is_q8, length = keys.dtype == torch.uint8, row_length(keys.dtype, size)
+    score, mix = (q8_attention.score, q8_attention.mix) if is_q8 else (_score, _mix)
     scores, decay = k.scratch(group * _BLOCK), k.scratch(group)
     stride, runs = size + PARTIAL_EXTRA, (tokens + together - 1) // together
     for index in k.loop(*k.share(key_heads * runs * splits)):
@@ -156,7 +175,7 @@ def attend_splits(
             return _Share(
                 oldest + seen * split // splits,
                 oldest + seen * (split + 1) // splits,
-                queries + unit * (group * size),
+                queries + unit * (group * row_length(queries.dtype, size)),
                 partials + (unit * splits + split) * (group * stride),
             )
 
@@ -175,13 +194,12 @@ def attend_splits(
                 first, end = block.maximum(start), (block + _BLOCK).minimum(stop)
                 with k.when(first < end):
                     head_rows = block_table, capacity, key_heads, slots[token], key_head
-                    count, offset = end - first, cache_offset(*head_rows, first, size)
-                    ahead = keys + cache_offset(*head_rows, end.minimum(stop - 1), size)
-                    _score(
-                        k, own, keys + offset, ahead, values + offset, scores, count, group, size
-                    )
+                    count, offset = end - first, cache_offset(*head_rows, first, length)
+                    ahead = keys + cache_offset(*head_rows, end.minimum(stop - 1), length)
+                    score(k, own, keys + offset, ahead, values + offset, scores, count, group, size)
                     _weigh(k, scores, decay, partial, count, scale, cap, group, size)
-                    _mix(k, scores, decay, values + offset, partial, count, group, size)
+                    heads = [partial + head * stride for head in range(group)]
+                    mix(k, scores, decay, values + offset, heads, count, size)
 
 
 @Kernel
@@ -196,6 +214,7 @@ def merge_splits(
     *,
     group: int,
     size: int,
+    turned: bool = False,
 ) -> None:
     stride = size + PARTIAL_EXTRA
     for head in k.loop(*k.share(tokens * heads)):
@@ -215,3 +234,5 @@ def merge_splits(
                 partial = first + split * (group * stride)
                 mixed.value += partial.load(i) * partial[size]
             out.store(head * size + i, mixed.value / total.value)
+        if turned:
+            hadamard(k, out + head * size, out + head * size, size)

@@ -96,7 +96,7 @@ def rotate_and_store(
     cache: LayerKV,
     places: SlotMapping,
 ) -> Tensor:
-    if not (cache.keys.is_contiguous() and cache.values.is_contiguous()):
+    if not all(x.is_contiguous() and x.is_floating_point() for x in (cache.keys, cache.values)):
         return reference.rotate_and_store(heads, norms, rotation, cache, places)
     tokens, count, size = heads[0].shape
     slot_count, key_heads, capacity, _ = cache.shape
