@@ -6,7 +6,6 @@ import logging
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
-from urllib.request import Request, urlopen
 
 # As in the command, ailia-py imports PyTorch: it sets how long threads spin, and saves time.
 from ailia_py import AiliaLLM, Engine, KVCache
@@ -99,7 +98,9 @@ class Ours:
 
     def served(self, content: str, tokens: int) -> float:
         """The speed of a stream through the server, divided by that of the library."""
-        from ailia_py.server import CHAT_URL, Service  # not to be counted in the start-up time
+        from urllib.request import Request, urlopen  # these are not to count in the start-up time
+
+        from ailia_py.server import CHAT_URL, Service
         from ailia_py.server.web import Server, listen
 
         def stream() -> float:

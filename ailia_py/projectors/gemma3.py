@@ -35,9 +35,6 @@ class Gemma3Preprocessor:
     def layout(self, image: ImageMedia) -> list[str | int]:
         return ["\n\n<start_of_image>", self.tokens, "<end_of_image>\n\n"]
 
-    def count_pieces(self, image: ImageMedia) -> int:
-        return 1
-
     def pieces(self, image: ImageMedia) -> Iterator[Tensor]:
         yield to_pixels(image.decode().resize((self.size, self.size), Image.Resampling.BILINEAR))
 

@@ -52,9 +52,6 @@ class Gemma4ImagePreprocessor:
     def layout(self, image: ImageMedia) -> list[str | int]:
         return ["<|image>", math.prod(self.grid(image.width, image.height)), "<image|>"]
 
-    def count_pieces(self, image: ImageMedia) -> int:
-        return 1
-
     def pieces(self, image: ImageMedia) -> Iterator[Tensor]:
         columns, rows = self.grid(image.width, image.height)
         size = (columns * self.cell, rows * self.cell)

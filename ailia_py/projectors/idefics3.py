@@ -57,9 +57,6 @@ class Idefics3Preprocessor:
             newline = "\n\n"
         return [*parts, f"{newline}{_EDGE}<global-img>", self.tile_tokens, _EDGE]
 
-    def count_pieces(self, image: ImageMedia) -> int:
-        return sum(isinstance(part, int) for part in self.layout(image))
-
     def pieces(self, image: ImageMedia) -> Iterator[Tensor]:
         size, (columns, rows) = self._plan(image)
         tile, lanczos = self.tile, Image.Resampling.LANCZOS

@@ -35,7 +35,13 @@ __all__ = ["ENCODERS", "Projector", "check_loadable", "load_projector"]
 class Preprocessor(Protocol):
     def layout(self, media: Any) -> Sequence[str | int | list[int]]: ...
     def pieces(self, media: Any) -> Iterator[Tensor]: ...
-    def count_pieces(self, media: Any) -> int: ...
+
+
+def _count_pieces(preprocessor: Preprocessor, media: Media) -> int:
+    """For progress: one for each run of tokens in the layout, unless the preprocessor says."""
+    if count := getattr(preprocessor, "count_pieces", None):
+        return count(media)
+    return sum(not isinstance(part, str) for part in preprocessor.layout(media))
 
 
 class Encoder(NamedTuple):
@@ -179,9 +185,9 @@ class Projector(StateDictModule):
         preprocessor = self._preprocessor(media)
         tower = getattr(self, _TOWER_OF[media.kind])
         place = next(tower.parameters(), self._placement).device
-        count, embeddings = preprocessor.count_pieces(media), []
+        count, embeddings = _count_pieces(preprocessor, media), []
         for index, piece in enumerate(preprocessor.pieces(media)):
-            with progress.part(index, count):
+            with progress.part(index, max(count, index + 1)):
                 embeddings.append(tower(piece.to(place)))
         return torch.cat(embeddings).to(self.device)
 

@@ -54,9 +54,6 @@ class Qwen3VLPreprocessor:
         columns, rows = self.grid(image.width, image.height)
         return ["<|vision_start|>", grid_ids(rows, columns), "<|vision_end|>"]
 
-    def count_pieces(self, image: ImageMedia) -> int:
-        return 1
-
     def pieces(self, image: ImageMedia) -> Iterator[Tensor]:
         columns, rows = self.grid(image.width, image.height)
         size = (columns * self.cell, rows * self.cell)
