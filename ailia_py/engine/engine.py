@@ -112,13 +112,13 @@ class Engine:
 
         It must have this model's vocabulary. It is loaded beside it, and shares `cache_memory`.
         """
-        with self._lock:
+        with self._computing():
             self._check_may_draft(n_draft)
             if not may_guess(self.model):
                 raise InvalidInputError("on the CPU, a draft model needs packed or float32 weights")
-            with using_threads(self.threads), torch.inference_mode(False):
-                draft = load_model(source, self.model.device, self.model.weight_mode)
+            draft = load_model(source, self.model.device, self.model.weight_mode)
             self._guesser.draft_model = DraftModel(draft, self.model, n_draft)
+            self._scheduler.restart()
 
     @property
     def assistant(self) -> Assistant | None:
@@ -131,16 +131,16 @@ class Engine:
         That is a `gemma4-assistant` file, or a Qwen 3.5 file with a drafting block, such as the
         model's own. It takes the place of `lookup`.
         """
-        with self._lock:
+        with self._computing():
             self._check_may_draft(n_draft)
             file, model = GGUFFile(resolve_assistant(source)), self.model
-            with using_threads(self.threads), torch.inference_mode(False):
-                assistant: Assistant = (
-                    Qwen35Assistant(file, model)
-                    if isinstance(model, Qwen35)
-                    else Gemma4Assistant(file, model)
-                )
+            assistant: Assistant = (
+                Qwen35Assistant(file, model)
+                if isinstance(model, Qwen35)
+                else Gemma4Assistant(file, model)
+            )
             self._scheduler.drafter = Drafter(assistant.eval(), n_draft)
+            self._scheduler.restart()
 
     @property
     def adapters(self) -> tuple[str, ...]:

@@ -43,6 +43,7 @@ class Planner:
 
     cache: PagedCache
     queues: bool  # see `Runner`
+    draft_budget = 0  # the bytes of `cache_memory` that a draft model has
 
     def __init__(self, model: Decoder, chunk: int) -> None:
         self.model, self.chunk = model, chunk
@@ -218,6 +219,8 @@ class Planner:
         detail = " while a hook keeps the pages behind sliding windows" if hooked else ""
         if needed > budget:
             detail = f": it needs {needed:,}"
+        if self.draft_budget:
+            detail += f", and the draft model has another {self.draft_budget:,}"
         return ContextFullError(
             f"a prompt of {tokens:,} tokens does not fit the KV cache's {budget:,} bytes{detail}; "
             "shorten it, or raise cache_memory (--cache-memory)"

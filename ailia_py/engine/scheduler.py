@@ -80,6 +80,14 @@ class Scheduler:
                 self.cache.evict_all()
                 self.drafter.clear()
 
+    def restart(self) -> None:
+        """Make a new cache, as a changed model or a new drafter needs. Running replies resume."""
+        self._fingerprints = []  # the next step sizes it again, by the memory that is then free
+        while self.planner.running:
+            self.planner.requeue()
+        self.cache.prefixes.discard()
+        self._start_afresh()
+
     def freeze(self, frozen: bool) -> bool:
         """Stop looking for changes to the models, or start again. Whether it was frozen."""
         before, self._frozen = self._frozen, False
@@ -132,6 +140,7 @@ class Scheduler:
         self.cache = self.drafter.new_cache(self._new_cache, self.chunk)
         queues = self.cache.device.type in _QUEUING_DEVICES
         self.planner.cache, self.planner.queues = self.cache, queues
+        self.planner.draft_budget = self.drafter.cache_budget
         self.adapters.forget_layers()
         self.runner = Runner(self.model, self.cache, self.drafter.follower, queues, self.adapters)
         self._lookahead = Lookahead(self.runner)
@@ -154,10 +163,7 @@ class Scheduler:
             return self._found
         found = [model.watcher.survey() for model in models]
         if (fingerprints := [each.fingerprint for each in found]) != self._fingerprints:
-            while self.planner.running:
-                self.planner.requeue()
-            self.cache.prefixes.discard()
-            self._start_afresh()
+            self.restart()
             self._fingerprints = fingerprints
         # A capture holds one device's work.
         may_replay = all(each.fusable for each in found) and not self.cache.is_split

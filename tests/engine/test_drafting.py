@@ -19,7 +19,7 @@ from ailia_py.engine.drafting.costs import StepCosts
 from ailia_py.engine.drafting.lookup import LONGEST_MATCH, Lookup
 from ailia_py.engine.runner import Chunk, Runner
 from ailia_py.engine.threads import using_threads
-from ailia_py.errors import InvalidInputError, StateError
+from ailia_py.errors import ContextFullError, InvalidInputError, StateError
 from support.guessing import FEW_TOKENS, make_drafts_free, some_are_rejected, steered_replies
 from support.pictures import noise
 from support.tiny import tiny_gemma4, tiny_llama
@@ -323,6 +323,16 @@ def test_a_draft_model_shares_the_budget_and_reuses_prefixes(model, free_drafts,
     assert engine.cache_memory == 10**6
     read.clear()
     assert finished(engine, prompt, sampling, max_tokens=5)[0].accepted == 3 == sum(read)
+
+
+def test_the_first_prompt_is_held_to_the_models_part_of_the_budget(model):
+    engine = Engine(model, cache_memory="300KB")
+    alone = engine.longest_prompt
+    engine.load_draft_model(model.path)
+    assert engine.cache_memory == 150_000 and 0 < engine.longest_prompt < alone
+    with pytest.raises(ContextFullError, match="the draft model has another 150,000"):
+        engine.submit(Prompt([200] * alone))
+    assert finished(engine, Prompt([200] * engine.longest_prompt), max_tokens=1)[0].tokens
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(model):

@@ -63,6 +63,10 @@ class DraftModel:
         self._target_vocabulary, self._chunk = target.config.vocabulary, 1
         self._followed: dict[int, _Followed] = {}  # by slot
 
+    @property
+    def cache_budget(self) -> int:
+        return self._cache.budget
+
     def share_budget(self, make: CacheMaker, chunk: int) -> PagedCache:
         """The target's cache. One budget is split so that both caches hold equally many tokens."""
         budget, both = _sizes(make(assistant=list(self.model.layer_states().values())))

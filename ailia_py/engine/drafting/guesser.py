@@ -36,6 +36,10 @@ class Guesser(Proposer):
     def modules(self) -> list[BlockStack]:
         return [self.draft_model.model] if self.draft_model else []
 
+    @property
+    def cache_budget(self) -> int:
+        return self.draft_model.cache_budget if self.draft_model else 0
+
     def new_cache(self, make: CacheMaker, chunk: int) -> PagedCache:
         self._costs = None
         return self.draft_model.share_budget(make, chunk) if self.draft_model else make()

@@ -47,6 +47,11 @@ class Proposer:
         """The module, if any, that must see every step to keep a cache in the model's pages."""
         return None
 
+    @property
+    def cache_budget(self) -> int:
+        """The bytes that the last `new_cache` set aside for a cache of its own."""
+        return 0
+
     def new_cache(self, make: CacheMaker, chunk: int) -> PagedCache:
         """The model's cache, with whatever drafts need of it. Called whenever a model changes."""
         return make()
