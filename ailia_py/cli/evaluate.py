@@ -1,6 +1,7 @@
 """`ailia-py eval`: perplexity, and a comparison with another model."""
 
 import json
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -101,7 +102,9 @@ def command(
         }
         for path in partials.values():
             path.touch()
-        with using_threads(thread_count(options.threads)):
+        with using_threads(thread_count(options.threads)), warnings.catch_warnings():
+            # The hooks are our own, and the rounding is what is being measured.
+            warnings.filterwarnings("ignore", "a hook or a gradient is used")
             result = evaluate(
                 model,
                 content,

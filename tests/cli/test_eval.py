@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from ailia_py import load_model
+from ailia_py.cli import execute
 from ailia_py.errors import BrokenFileError
 from ailia_py.research import evaluation
 from ailia_py.research.evaluation import evaluate
@@ -114,3 +115,11 @@ def test_the_example_that_compares_types(monkeypatch, capsys):
     _, fine, coarse, _ = (line.split() for line in capsys.readouterr().out.splitlines())
     assert (fine[0], coarse[0]) == ("Q8_0", "Q4_0")
     assert float(fine[1]) > float(coarse[1]) and float(fine[3]) < float(coarse[3])
+
+
+@pytest.mark.filterwarnings("error:a hook or a gradient is used")
+def test_a_comparison_does_not_warn_of_its_own_hooks(text, capsys):
+    path = str(tiny_llama().gguf())
+    options = ["--text", str(text), "-c", "16", "--chunks", "1", "--device", "cpu"]
+    assert not execute(["eval", "-m", path, "--against", path, *options])
+    assert "Relative error" in capsys.readouterr().out
