@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ailia_kernels import Packed, ops
 from ailia_kernels.operands import TILE_ROWS
-from ailia_loaders.startup_cache import HUGE_PAGE, Entry
+from ailia_loaders.startup_cache import HUGE_PAGE, Entry, size_limit
 
 __all__ = ["TileCache"]
 
@@ -48,7 +48,7 @@ class TileCache:
 
     def save(self) -> None:
         """Call it before anyone can edit the model."""
-        if not (self._pays and self._missed and self._size >= MIN_BYTES):
+        if not (self._pays and self._missed and MIN_BYTES <= self._size <= size_limit()):
             return
         self._map = None  # so that its room on the disk is freed
         if _has_huge_pages():  # a trial, as many file systems have none

@@ -77,6 +77,16 @@ def test_a_small_model_is_not_kept(folder, path, monkeypatch):
     assert not folder.exists()
 
 
+def test_a_model_too_large_to_keep_evicts_nothing(folder, path, monkeypatch):
+    monkeypatch.setattr(tile_cache, "HUGE_PAGE", 100)
+    monkeypatch.setattr(tile_cache, "_has_huge_pages", lambda: True)
+    monkeypatch.setenv(startup_cache.LIMIT_VARIABLE, "1e-6")
+    other = startup_cache.Entry("tiles", b"another model")
+    other.write([memoryview(bytes(900))])
+    load_model(path, "cpu")
+    assert [each.name for each in folder.glob("*.tiles")] == [other.name]
+
+
 @pytest.mark.parametrize("are_small", [False, True])
 def test_tiles_are_kept_only_on_pages_as_large_as_new_memory_has(
     folder, path, monkeypatch, are_small
