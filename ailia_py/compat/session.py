@@ -172,7 +172,7 @@ class Session:
         """
         with self.calls.making("OpenModelFile", path=path, n_ctx=n_ctx) as call:
             file = _file_for(call, "model")
-            cached_as = cache_type or variable("AILIA_PY_CACHE_TYPE") or "auto"
+            cached_as = cache_type or variable("AILIA_PY_CACHE_TYPE").strip() or "auto"
             settings = ModelSettings(
                 file, n_ctx, self._device, self._threads, weights, chat_template, cached_as
             )

@@ -163,7 +163,8 @@ def test_a_gpu_is_refused(llama, layers, monkeypatch):
 def test_ailia_llm_takes_an_argument_or_the_variable(llama, monkeypatch):
     with AiliaLLM() as llm:
         llm.set_backend(0)
-        for variable, given, used in [("", "q8", "q8"), ("q8", None, "q8"), ("q8", "auto", "auto")]:
+        cases = [("", "q8", "q8"), ("q8", None, "q8"), ("q8 ", None, "q8"), ("q8", "auto", "auto")]
+        for variable, given, used in cases:
             monkeypatch.setenv("AILIA_PY_CACHE_TYPE", variable)
             llm.open(llama.path, 64, cache_type=given)
             assert llm.engine.cache_type == used
