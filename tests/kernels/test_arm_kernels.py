@@ -118,7 +118,9 @@ def test_products_with_stand_ins(monkeypatch, type, rows):
             return STAND_INS[name.split(".")[3]](*operands)
         return call(k, name, result, *operands)
 
-    stand_in = StandIn(**vars(replace(isa.INSTRUCTION_SETS["avx2"], name="stand-in")))
+    stand_in = StandIn(
+        **vars(replace(isa.INSTRUCTION_SETS["avx2"], name="stand-in", row_dots=None))
+    )
     monkeypatch.setitem(isa.INSTRUCTION_SETS, stand_in.name, stand_in)
     monkeypatch.setattr(isa, "selected", lambda: stand_in)
     monkeypatch.setattr(compiler, "_cached_machine_code", machine_code)
