@@ -60,6 +60,14 @@ static DWORD WINAPI work(void *unused) { chat(); return 0; }
 static void start_worker(void) {
     CreateThread(NULL, STACK_BYTES, work, NULL, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
 }
+
+/* The exit may end a thread while it runs Python. This makes sure that it does. */
+static DWORD WINAPI take_gil(void *python) {
+    return GetProcAddress(GetModuleHandleA(python), "PyGILState_Ensure")();
+}
+static void lose_gil(char *python) {
+    WaitForSingleObject(CreateThread(NULL, 0, take_gil, python, 0, NULL), INFINITE);
+}
 #else
 static void *work(void *unused) { chat(); return NULL; }
 static void start_worker(void) {
@@ -69,14 +77,16 @@ static void start_worker(void) {
     pthread_attr_setstacksize(&small, STACK_BYTES);
     pthread_create(&thread, &small, work, NULL);
 }
+static void lose_gil(char *python) {}
 #endif
 
 static void at_exit(void) { printf("\nthe host's handler ran\n"); }
 
-int main(void) {
+int main(int count, char **arguments) {
     atexit(at_exit);
     start_worker();
     while (replies < 2)
         rest();
+    lose_gil(arguments[1]);
     return 42;
 }

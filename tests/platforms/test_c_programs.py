@@ -38,7 +38,8 @@ def test_a_program_chats_and_then_exits_during_a_call(host, tmp_path):
     shutil.copyfile(talker().model, tmp_path / "モデル 1.gguf")
     shutil.copyfile(talker().projector, tmp_path / "目.gguf")
     shutil.copyfile(EXAMPLES / "shapes.png", tmp_path / "café.png")
-    result = run_exec(host, cwd=tmp_path, encoding=None)
+    python = "python{}{}.dll".format(*sys.version_info)
+    result = run_exec(host, python, cwd=tmp_path, encoding=None)
     assert (result.returncode, result.stderr.decode()) == (42, "")
     answer, *rest = result.stdout.decode().split(os.linesep)  # its stream has kept its mode
     assert (answer[:-1], rest) == (ANSWER, ["the host's handler ran", ""])

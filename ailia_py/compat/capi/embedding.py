@@ -121,7 +121,7 @@ static void python_main_thread(void) {
         connect_to_capi();
     }
     post_semaphore(&started);
-    keep_handler_first();
+    prepare_for_exit();
 }
 
 static int find_python(void) {

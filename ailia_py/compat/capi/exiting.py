@@ -4,7 +4,9 @@
 halts that thread first. Handlers run newest first, and PyTorch adds destructors as it loads and
 works, so ours is registered again and again.
 
-Windows needs none of this: it ends the other threads before it runs a DLL's destructors.
+Windows ends the other threads before it runs a DLL's destructors. If one of them held the GIL,
+PyTorch's would wait for it forever. They skip it once Python has ended, so they are told that.
+A handler would not do there: Ctrl-C and `ExitProcess` run none.
 """
 
 __all__ = ["EXITING"]
@@ -12,7 +14,34 @@ __all__ = ["EXITING"]
 EXITING = r"""
 #ifdef _WIN32
 static const int exiting = 0;
-static void keep_handler_first(void) { Sleep(INFINITE); }
+static BOOLEAN (WINAPI *is_process_ending)(void);
+static int is_python_alive(void) { return !is_process_ending() && py.Py_IsInitialized(); }
+
+/* Replaces `Py_IsInitialized` in the table of what the module imports. */
+static void redirect_import(char *module) {
+    IMAGE_NT_HEADERS *headers = (void *)(module + ((IMAGE_DOS_HEADER *)module)->e_lfanew);
+    IMAGE_DATA_DIRECTORY table = headers->OptionalHeader.DataDirectory[IMAGE_DIRECTORY_ENTRY_IAT];
+    void **entry = (void **)(module + table.VirtualAddress);
+    for (DWORD left = table.Size / sizeof *entry, protection; left--; entry++) {
+        if (*entry != (void *)py.Py_IsInitialized)
+            continue;
+        if (VirtualProtect(entry, sizeof *entry, PAGE_READWRITE, &protection)) {
+            *entry = (void *)is_python_alive;
+            VirtualProtect(entry, sizeof *entry, protection, &protection);
+        }
+    }
+}
+
+static void prepare_for_exit(void) {
+    static const wchar_t name[] = L"torch_python.dll";
+    HMODULE torch;
+    is_process_ending = find_symbol(GetModuleHandleW(L"ntdll.dll"), "RtlDllShutdownInProgress");
+    while (!GetModuleHandleW(name) || !(torch = LoadLibraryW(name)))  /* which waits for its load */
+        Sleep(100);
+    redirect_import((char *)torch);
+    Sleep(INFINITE);
+}
+
 static int leave(int status) { return status; }
 static int enter(void) { return start(); }
 #else
@@ -135,8 +164,8 @@ __attribute__((constructor)) static void on_load(void) {
     hook_this_thread();
 }
 
-/* For an exit from a thread that we have never seen, such as the JVM's own. */
-static void keep_handler_first(void) {
+/* Keeps the handler first, for an exit from a thread that we have never seen, as the JVM's is. */
+static void prepare_for_exit(void) {
     for (int busy = 1; !exiting; usleep(RENEW_MICROSECONDS)) {
         if (!busy)
             await_semaphore(&called, -1);
