@@ -136,7 +136,7 @@ def measure(ours: Side, peer: Side | None, row: str, options: argparse.Namespace
         for way in ("lookup", "draft"):
             tried = [(speed, drafts) for (kind, drafts), speed in speeds.items() if kind == way]
             cells.append("{:.3g} ({} a step)".format(*max(tried)) if tried else "")
-        cells.append(f"{max(map(_speed, found.values())) / max(speeds.values()):.2f}×")
+        cells.append(f"{max(_speed(found[way]) for way in ways) / max(speeds.values()):.2f}×")
     return f"| {' | '.join(cells)} |"
 
 
