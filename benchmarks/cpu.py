@@ -152,13 +152,17 @@ class Comparison:
             self.samples["Verifying four tokens ÷ decoding one"][self.ours].append(ratio)
 
     def busy(self) -> None:
-        """The share of its speed that each side keeps beside a process that never sleeps."""
+        """The share of its speed that ours keeps beside a process that never sleeps.
+
+        llama.cpp is left out: on as many threads as cores, one such reply can take it minutes.
+        """
         content = self.ours.call("pad", REQUEST, 512, random.Random(0).choices(WORDS, k=512))
-        for side, prompt in self.turns(content):
-            quiet = side.call("reply", prompt, DECODED + 1)
+        side = self.ours
+        for _ in range(self.options.runs):
+            quiet = side.call("reply", content, DECODED + 1)
             with subprocess.Popen([sys.executable, "-c", SPIN], start_new_session=True) as other:
                 try:
-                    busy = side.call("reply", prompt, DECODED + 1)
+                    busy = side.call("reply", content, DECODED + 1)
                 finally:
                     other.kill()
             decode = (quiet[-1] - quiet[0]) / (busy[-1] - busy[0])
