@@ -100,17 +100,6 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _pinned(total: Value) -> Value:
-    """Or LLVM reorders the additions, and spills the products that wait for them."""
-    features, half = total.k.isa.features, LANES // 2
-    if "avx512f" in features:
-        return total.pinned()
-    if "avx2" not in features:
-        return total
-    low, high = (total.pick(range(start, start + half)).pinned() for start in (0, half))
-    return low.pick(range(LANES), high)
-
-
 def products(k: Builder, panel: Pointer, tile: Pointer, width: Index) -> list[Value]:
     """For each row of `panel`, the dot products of its codes with those of the `tile`'s rows."""
     rows = panel_rows(k.isa)
@@ -122,7 +111,8 @@ def products(k: Builder, panel: Pointer, tile: Pointer, width: Index) -> list[Va
             codes = right.load(pair * LANES).view(I16, 2 * LANES)
             for row, total in enumerate(sums):
                 x = left[row * _PAIRS + pair].splat().view(I16, 2 * LANES)
-                total.value = _pinned(k.isa.dot_shorts(total.value, codes, x))
+                # Or LLVM reorders the additions, and spills the products that wait for them.
+                total.value = k.isa.pinned(k.isa.dot_shorts(total.value, codes, x))
     return [total.value.float() for total in sums]
 
 

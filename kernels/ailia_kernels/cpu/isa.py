@@ -217,9 +217,14 @@ class InstructionSet:
 
         return total + _by_register(width, instruction, a.view(I32, LANES), b.view(I32, LANES))
 
+    def pinned(self, value: Value) -> Value:
+        """`Value.pinned` for each x86 register of a vector. Elsewhere, `value` as it is."""
+        lanes = 16 if "avx512f" in self.features else 8
+        return _by_register(lanes, Value.pinned, value) if "avx2" in self.features else value
+
     def finished(self, value: Value) -> Value:
         """`value`, computed here and now if registers are too few to keep what it is made of."""
-        return _by_register(8, Value.pinned, value) if self.row_dots else value
+        return self.pinned(value) if self.row_dots else value
 
     def widen_half(self, bits: Value) -> Value:
         """float16, given as its `bits` in int16, to float32."""
